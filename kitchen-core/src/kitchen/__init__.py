@@ -1,0 +1,77 @@
+"""Kitchen: PyTorch operators with one definition, the fastest kernel and the same bits."""
+
+from kitchen import nn
+from kitchen._version import __version__
+from kitchen.dispatch import registry as _registry
+from kitchen.dispatch.explain import explain
+from kitchen.dispatch.modes import deterministic, use
+from kitchen.dispatch.registry import backends
+from kitchen.dispatch.selection import NoKernelError
+from kitchen.dispatch.tracing import trace
+from kitchen.ops.activation import add, geglu, gelu, silu, swiglu
+from kitchen.ops.norm import adaln, add_layer_norm, add_rms_norm, layer_norm, rms_adaln, rms_norm
+from kitchen.ops.positions import rotary_tables, varlen_positions
+from kitchen.ops.rope_functions import (
+    apply_rope,
+    apply_rope1,
+    apply_rope1_,
+    apply_rope_,
+    apply_rope_split_half,
+    apply_rope_split_half1,
+    apply_rope_split_half1_,
+    apply_rope_split_half_,
+    rms_rope,
+    rms_rope1,
+    rms_rope1_,
+    rms_rope_,
+    rms_rope_split_half,
+    rms_rope_split_half1,
+    rms_rope_split_half1_,
+    rms_rope_split_half_,
+    rotary,
+    rotary_,
+)
+
+_registry.builtin.update(torch="kitchen.builtin.fused", reference="kitchen.builtin.reference")
+
+__all__ = [
+    "NoKernelError",
+    "__version__",
+    "adaln",
+    "add",
+    "add_layer_norm",
+    "add_rms_norm",
+    "apply_rope",
+    "apply_rope1",
+    "apply_rope1_",
+    "apply_rope_",
+    "apply_rope_split_half",
+    "apply_rope_split_half1",
+    "apply_rope_split_half1_",
+    "apply_rope_split_half_",
+    "backends",
+    "deterministic",
+    "explain",
+    "geglu",
+    "gelu",
+    "layer_norm",
+    "nn",
+    "rms_adaln",
+    "rms_norm",
+    "rms_rope",
+    "rms_rope1",
+    "rms_rope1_",
+    "rms_rope_",
+    "rms_rope_split_half",
+    "rms_rope_split_half1",
+    "rms_rope_split_half1_",
+    "rms_rope_split_half_",
+    "rotary",
+    "rotary_",
+    "rotary_tables",
+    "silu",
+    "swiglu",
+    "trace",
+    "use",
+    "varlen_positions",
+]

@@ -1,0 +1,1 @@
+"""The core's own two plugins: `reference` and `torch`."""

@@ -1,0 +1,120 @@
+"""The spec of an op: its one definition, from which everything else is derived."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from kitchen.dispatch import library, registry, shortcut
+from kitchen.dispatch.kernel import check_name
+from kitchen.dispatch.signature import Signature
+
+if TYPE_CHECKING:
+    from kitchen.dispatch.plan import Plan
+    from kitchen.dispatch.selection import Route
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Op:
+    """An operator. Defining one also defines `torch.ops.kitchen.<name>`.
+
+    `op.call(...)` runs it, with every argument given in the reference's order.
+
+    Args:
+        name: Unique in the process. The name of an in-place op ends in `_`.
+        family: In deterministic mode, one order of arithmetic serves a whole family.
+        reference: The formula in plain PyTorch, for any device. Its annotations give the op's
+            signature, with the tensors first. Kernels take the same arguments.
+        check: Takes the same arguments with a `TensorMeta` for each tensor. It raises `TypeError`
+            or `ValueError`, or describes the results: a `TensorMeta` where the reference returns
+            a tensor. Sizes may be symbolic.
+        check_values: Takes the same arguments, and raises if their data is bad. It runs before
+            each call on the CPU. On a device that would synchronise, so kernels assert instead.
+        backward: The backward pass. Without one, asking for a gradient raises.
+        writes: The arguments that an in-place op overwrites. Its reference returns None.
+        samples: Where the conformance kit finds the op's samples, as "module:attribute". That
+            module is imported only by the kit.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        family: str,
+        reference: Callable[..., Any],
+        check: Callable[..., Any],
+        check_values: Callable[..., None] | None = None,
+        backward: library.Backward | None = None,
+        writes: tuple[str, ...] = (),
+        samples: str | None = None,
+    ) -> None:
+        check_name("an op", name)
+        if name in registry.ops:
+            raise ValueError(f"an op named {name!r} is already defined")
+        if name.endswith("_") != bool(writes):
+            raise ValueError(f"{name}: an op's name ends in `_` if and only if it has `writes`")
+        if writes and backward:
+            raise ValueError(f"{name}: an in-place op cannot have a backward pass")
+        self.name = name
+        self.family = family
+        self.reference = reference
+        self.check = check
+        self.check_values = check_values
+        self.backward = backward
+        self.writes = writes
+        self.samples = samples
+        self.signature = Signature(name, reference, writes)
+        if backward and not callable(backward.saves):
+            unknown = {*backward.saves} - {*self.signature.names, *backward.results}
+            if unknown:
+                raise ValueError(f"{name}: `saves` names {sorted(unknown)}, which the op lacks")
+
+        #: The public functions that spell this op, by name.
+        self.functions: dict[str, Callable[..., Any]] = {}
+        self.plans: dict[tuple[Any, ...], Plan] = {}
+        self.routes: dict[tuple[Any, ...], Route] = {}
+        self.torch_op = library.register(self)
+        self.call = self.caller()
+        registry.add_op(self)
+
+    def caller(self, **spelling: str) -> Callable[..., Any]:
+        """Return a function like `call` whose errors use other names: `caller(q="x")`."""
+        return shortcut.make_caller(self, spelling)
+
+    def function(self, function: _Function) -> _Function:
+        """Mark a public function as a spelling of this op, for `explain`, `use` and the docs.
+
+        The function must hand its tensors to the op untouched.
+        """
+        self.functions[function.__name__] = function
+        return function
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+
+class _Ops:
+    """Every op of the process: `ops.rms_norm`, `ops["rms_norm"]`, `for op in ops`."""
+
+    def __getitem__(self, name: str) -> Op:
+        if name not in registry.ops:
+            registry.manager()  # A plugin may define it.
+        if name not in registry.ops:
+            raise KeyError(f"no op is named {name!r}; there are: {', '.join(registry.ops)}")
+        return registry.ops[name]
+
+    def __getattr__(self, name: str) -> Op:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        try:
+            return self[name]
+        except KeyError as error:
+            raise AttributeError(*error.args) from None
+
+    def __iter__(self) -> Iterator[Op]:
+        registry.manager()
+        return iter(list(registry.ops.values()))
+
+
+ops = _Ops()

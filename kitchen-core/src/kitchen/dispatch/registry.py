@@ -1,0 +1,263 @@
+"""Discovery: the ops and plugins of this process, and the state of each backend."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from kitchen.dispatch.kernel import API_VERSION, Backend, Candidate, Kernel
+
+if TYPE_CHECKING:
+    import pluggy
+
+    from kitchen.dispatch.op import Op
+
+Status = Literal["available", "unavailable", "broken", "disabled"]
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    """One plugin, as `kitchen.backends()` lists it.
+
+    `reason` says why it is not available. `devices` is None if it serves all. A plugin that only
+    defines ops or hooks has no devices and no priority.
+    """
+
+    name: str
+    status: Status
+    reason: str | None
+    distribution: str | None
+    version: str | None
+    devices: tuple[str, ...] | None
+    priority: int | None
+    description: str
+
+    @property
+    def available(self) -> bool:
+        return self.status == "available"
+
+
+class Plugin:
+    """One plugin. It is probed, and asked for its kernels, only when they are needed."""
+
+    def __init__(self, name: str, distribution: str | None, version: str | None) -> None:
+        self.name = name
+        self.distribution = distribution
+        self.version = version
+        self.hooks: object = None
+        self.backend: Backend | None = None
+        self.status: Status = "available"
+        self.reason: str | None = None
+        self.description = ""
+        self._probed = False
+        self._table: dict[Op, list[Candidate]] | None = None
+
+    def serves(self, device_type: str) -> bool:
+        """A plugin that never loaded may have been meant for any device."""
+        if self.backend is None:
+            return self.status != "available"
+        return self.backend.devices is None or device_type in self.backend.devices
+
+    def table(self) -> dict[Op, list[Candidate]]:
+        """Return its kernels by op. There are none if it is not available."""
+        with _lock:
+            if self._table is None:
+                try:
+                    self._table = self._load_table()
+                except Exception as error:  # Whatever a plugin raises, the others go on.
+                    self._table = {}
+                    self.mark_broken(error)
+            return self._table
+
+    def _load_table(self) -> dict[Op, list[Candidate]]:
+        if self.backend is None or self.status != "available":
+            return {}
+        if not self._probed:
+            reason = self.backend.probe()
+            if not isinstance(reason, str | None):
+                raise TypeError(f"its probe must return None or a reason, but gave {reason!r}")
+            if reason is not None:
+                self.status, self.reason = "unavailable", reason
+                return {}
+            self.description = self.backend.describe()
+            self._probed = True
+        table: dict[Op, list[Candidate]] = {}
+        for kernel in self.backend.kernels():
+            if not isinstance(kernel, Kernel):
+                raise TypeError(f"its kernels must be of type Kernel, but one is {kernel!r}")
+            candidate = Candidate(self.backend, kernel)
+            siblings = table.setdefault(kernel.op, [])
+            if any(sibling.name == candidate.name for sibling in siblings):
+                raise ValueError(f"two kernels for {kernel.op.name} are named {candidate.name}")
+            siblings.append(candidate)
+        return table
+
+    def mark_broken(self, error: Exception) -> None:
+        self.status, self.reason = "broken", f"{type(error).__name__}: {error}"
+        warnings.warn(
+            f"Kitchen's plugin {self.name!r} is broken and will not be used: {self.reason}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+    def info(self) -> BackendInfo:
+        self.table()
+        backend = self.backend
+        return BackendInfo(
+            name=self.name,
+            status=self.status,
+            reason=self.reason,
+            distribution=self.distribution,
+            version=self.version,
+            devices=backend.devices if backend else (),
+            priority=backend.priority if backend else None,
+            description=self.description,
+        )
+
+
+#: Every op, by name.
+ops: dict[str, Op] = {}
+
+#: The core's own plugins: name -> module. They need no entry point, so a source tree works too.
+builtin: dict[str, str] = {}
+
+_lock = threading.RLock()
+_plugins: list[Plugin] = []
+_manager: pluggy.PluginManager | None = None
+
+
+def add_op(op: Op) -> None:
+    with _lock:
+        ops[op.name] = op
+        if _manager is not None:
+            for plugin in _plugins:
+                plugin._table = None
+            _forget_choices()
+
+
+def _forget_choices() -> None:
+    for op in ops.values():
+        op.routes.clear()
+        op.plans.clear()
+
+
+def names_in(variable: str) -> list[str]:
+    """Return the comma-separated names in an environment variable."""
+    return [name.strip() for name in os.environ.get(variable, "").split(",") if name.strip()]
+
+
+def manager() -> pluggy.PluginManager:
+    """Return the plugin manager, after discovering the plugins if that has not happened yet."""
+    global _manager
+    with _lock:
+        if _manager is None:
+            # Imported here so that `import kitchen` does not pay for them.
+            import pluggy
+
+            from kitchen.dispatch import hooks
+
+            _manager = pluggy.PluginManager("kitchen")
+            _manager.add_hookspecs(hooks)
+            try:
+                _discover()
+            except BaseException:  # After Ctrl-C, half a list must not pass for the whole.
+                _manager = None
+                _plugins.clear()
+                raise
+        return _manager
+
+
+def plugins() -> list[Plugin]:
+    with _lock:
+        manager()
+        return list(_plugins)
+
+
+def _discover() -> None:
+    import functools
+
+    import importlib_metadata
+
+    from kitchen import _version
+
+    found: list[tuple[Plugin, Callable[[], object]]] = []
+    for name, module in builtin.items():
+        plugin = Plugin(name, "kitchen-core", _version.__version__)
+        found.append((plugin, functools.partial(importlib.import_module, module)))
+    for entry in sorted(importlib_metadata.entry_points(group="kitchen"), key=lambda e: e.name):
+        origin = (entry.dist.name, entry.dist.version) if entry.dist else (None, None)
+        found.append((Plugin(entry.name, *origin), entry.load))
+
+    disabled = names_in("KITCHEN_DISABLE")
+    for plugin, load in found:
+        if plugin.name in disabled:
+            plugin.status, plugin.reason = "disabled", "KITCHEN_DISABLE names it"
+        else:
+            try:
+                _attach(plugin, load())
+            except Exception as error:  # Whatever a plugin raises, the others go on.
+                plugin.mark_broken(error)
+        _plugins.append(plugin)
+    _forget_choices()
+
+
+def _attach(plugin: Plugin, hooks: Any) -> None:
+    """Check a plugin's hooks, and hand them to pluggy."""
+    built_for = getattr(hooks, "KITCHEN_API", None)
+    if built_for != API_VERSION:
+        raise RuntimeError(
+            f"its KITCHEN_API is {built_for!r}, but this core has plugin API {API_VERSION};"
+            " install versions that match"
+        )
+    if any(other.name == plugin.name for other in _plugins):
+        raise ValueError(f"another plugin is already named {plugin.name!r}")
+    pluggy_manager = manager()
+    try:
+        pluggy_manager.register(hooks, plugin.name)
+        pluggy_manager.check_pending()
+        # One plugin at a time, so that a failure is laid at the right door.
+        others = [other for other in pluggy_manager.get_plugins() if other is not hooks]
+        for defined in pluggy_manager.subset_hook_caller("kitchen_ops", others)():
+            list(defined)
+        for backend in pluggy_manager.subset_hook_caller("kitchen_backend", others)():
+            if not isinstance(backend, Backend):
+                raise TypeError(f"kitchen_backend must return a Backend, but gave {backend!r}")
+            if backend.name != plugin.name:
+                raise ValueError(f"its backend must be named {plugin.name!r}, not {backend.name!r}")
+            plugin.backend = backend
+    except BaseException:
+        pluggy_manager.unregister(name=plugin.name)
+        raise
+    plugin.hooks = hooks
+
+
+def register(plugin: object, name: str) -> None:
+    """Add a plugin that has no entry point: a module or an object with hooks and `KITCHEN_API`."""
+    with _lock:
+        manager()
+        entry = Plugin(name, None, None)
+        _attach(entry, plugin)
+        _plugins.append(entry)
+        _forget_choices()
+
+
+def unregister(name: str) -> None:
+    """Remove a plugin. Ops that it defined stay."""
+    with _lock:
+        entry = next((plugin for plugin in plugins() if plugin.name == name), None)
+        if entry is None:
+            raise ValueError(f"no plugin is named {name!r}")
+        manager().unregister(name=name)
+        _plugins.remove(entry)
+        _forget_choices()
+
+
+def backends() -> list[BackendInfo]:
+    """List every plugin, highest priority first, and probe those that have not been probed."""
+    infos = [plugin.info() for plugin in plugins()]
+    return sorted(infos, key=lambda info: (info.priority is None, -(info.priority or 0)))

@@ -1,0 +1,85 @@
+"""Argument checks that several families share. They see metadata, whose sizes may be symbolic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from kitchen.dispatch.meta import TensorMeta, dtype_name
+
+FLOATS = frozenset((torch.float32, torch.float16, torch.bfloat16, torch.float64))
+INDICES = frozenset((torch.int32, torch.int64))
+
+
+def check_float(name: str, meta: TensorMeta) -> None:
+    if meta.dtype not in FLOATS:
+        came = dtype_name(meta.dtype)
+        raise TypeError(f"`{name}` is {came}, but must be fp32, fp16, bf16 or fp64")
+
+
+def check_index(name: str, meta: TensorMeta) -> None:
+    if meta.dtype not in INDICES:
+        raise TypeError(f"`{name}` is {dtype_name(meta.dtype)}, but must be int32 or int64")
+
+
+def check_rows(name: str, meta: TensorMeta) -> int:
+    """Check a float tensor that is worked on along its last axis, and return that axis's size."""
+    if meta.dtype not in FLOATS:
+        check_float(name, meta)
+    if not meta.shape:
+        raise ValueError(f"`{name}` has shape [], but needs at least one axis")
+    return meta.shape[-1]
+
+
+def check_vector(name: str, meta: TensorMeta | None, width: int, of: str) -> None:
+    """Check an optional float parameter with one element for each channel of the tensor `of`."""
+    if meta is None:
+        return
+    if meta.dtype not in FLOATS:
+        check_float(name, meta)
+    if meta.shape != (width,):
+        raise ValueError(
+            f"`{name}` has shape {list(meta.shape)}, but must be [{width}] like the last axis"
+            f" of `{of}`"
+        )
+
+
+def check_same_dtype(name: str, meta: TensorMeta, other_name: str, other: TensorMeta) -> None:
+    if meta.dtype != other.dtype:
+        came, needed = dtype_name(meta.dtype), dtype_name(other.dtype)
+        raise TypeError(f"`{name}` is {came}, but must be {needed} like `{other_name}`")
+
+
+def check_alike(name: str, meta: TensorMeta | None, other_name: str, other: TensorMeta) -> None:
+    """Check that an optional tensor has the dtype and the shape of another."""
+    if meta is None:
+        return
+    check_same_dtype(name, meta, other_name, other)
+    if meta.shape != other.shape:
+        raise ValueError(
+            f"`{name}` has shape {list(meta.shape)}, but must be {list(other.shape)}"
+            f" like `{other_name}`"
+        )
+
+
+def check_broadcasts(name: str, shape: Sequence[int], to_name: str, to: Sequence[int]) -> None:
+    axis = len(to) - len(shape)
+    for size in shape:
+        if axis < 0 or (size != 1 and size != to[axis]):
+            raise ValueError(
+                f"`{name}` has shape {list(shape)}, but must broadcast to {list(to)},"
+                f" the shape of `{to_name}`"
+            )
+        axis += 1
+
+
+def check_at_least_zero(name: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"`{name}` is {value}, but must be finite and at least 0")
+
+
+def check_finite(name: str, value: float) -> None:
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"`{name}` is {value}, but must be finite")
