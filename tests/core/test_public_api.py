@@ -1,0 +1,48 @@
+"""`__all__` is a promise."""
+
+import importlib.metadata
+import inspect
+
+import pytest
+
+import kitchen
+import kitchen.backend
+from kitchen.backend import ops
+
+MODULES = pytest.mark.parametrize(
+    "module", [kitchen, kitchen.backend, kitchen.nn], ids=lambda module: module.__name__
+)
+
+
+@MODULES
+def test_all_lists_exactly_the_public_names(module):
+    public = {
+        name
+        for name, value in vars(module).items()
+        if not name.startswith("_")
+        and not inspect.ismodule(value)
+        and getattr(value, "__module__", "kitchen").startswith("kitchen")
+        and name != "TYPE_CHECKING"
+    }
+    assert public <= set(module.__all__)
+    assert [name for name in module.__all__ if not hasattr(module, name)] == []
+    assert len(set(module.__all__)) == len(module.__all__)
+
+
+@MODULES
+def test_every_public_function_and_class_has_a_docstring(module):
+    members = [getattr(module, name) for name in module.__all__]
+    documented = [m for m in members if inspect.isfunction(m) or inspect.isclass(m)]
+    assert documented
+    assert [member for member in documented if not member.__doc__] == []
+
+
+def test_every_function_of_an_op_is_exported():
+    functions = {name: function for op in ops for name, function in op.functions.items()}
+    assert "rms_norm" in functions
+    assert {name: getattr(kitchen, name, None) for name in functions} == functions
+    assert set(functions) <= set(kitchen.__all__)
+
+
+def test_the_version_is_the_distributions():
+    assert kitchen.__version__ == importlib.metadata.version("kitchen-core")
