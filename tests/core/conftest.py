@@ -34,8 +34,8 @@ def core_alone(monkeypatch):
 
 
 @pytest.fixture
-def plugin(request):
-    """`plugin(name, **hooks)` registers a plugin with these hook functions."""
+def add_plugin(request):
+    """`add_plugin(name, **hooks)` registers a plugin with these hook functions."""
     if "core_alone" in request.fixturenames:
         request.getfixturevalue("core_alone")  # It must outlast the plugins.
     names = []
@@ -52,23 +52,23 @@ def plugin(request):
 
 
 @pytest.fixture
-def backend(plugin):
-    """`backend(name, *kernels)` registers a backend. An op stands for its reference."""
+def add_backend(add_plugin):
+    """`add_backend(name, *kernels)` registers a backend. An op stands for its reference."""
 
     def add(name, *kernels, priority=200, devices=("cpu",), probe=lambda: None, **for_ops):
         table = [Kernel(k, k.reference, **for_ops) if isinstance(k, Op) else k for k in kernels]
         declared = Backend(
             name, devices=devices, priority=priority, kernels=lambda: table, probe=probe
         )
-        plugin(name, kitchen_backend=lambda: declared)
+        add_plugin(name, kitchen_backend=lambda: declared)
 
     return add
 
 
 @pytest.fixture
-def understudy(backend):
+def understudy(add_backend):
     """A backend for every op that only a mode can bring on: it is portable, and ranks last."""
-    backend("understudy", *ops, priority=-10, guarantee=PORTABLE)
+    add_backend("understudy", *ops, priority=-10, guarantee=PORTABLE)
     return "understudy"
 
 

@@ -13,7 +13,7 @@ from kitchen.dispatch import plan, selection
 
 
 @pytest.fixture
-def counts(plugin):
+def counts(add_plugin):
     """How often each part of a plugin has run. It serves `rms_norm`."""
     counter = collections.Counter()
 
@@ -29,7 +29,7 @@ def counts(plugin):
         accepts = Predicate("counts", lambda call: count("predicate"))
         return [Kernel(ops.rms_norm, prepare=prepare, accepts=accepts)]
 
-    plugin(
+    add_plugin(
         "counting",
         kitchen_backend=lambda: Backend("counting", devices=None, priority=500, kernels=kernels),
         kitchen_select=lambda: count("select"),
@@ -68,8 +68,8 @@ def test_each_piece_of_metadata_is_part_of_the_key(counts):
     assert counts["prepare"] == len(calls)
 
 
-def test_a_hit_does_not_hand_a_misaligned_tensor_to_an_aligned_kernel(backend, served):
-    backend("vendor", ops.silu, accepts=aligned(to=16))
+def test_a_hit_does_not_hand_a_misaligned_tensor_to_an_aligned_kernel(add_backend, served):
+    add_backend("vendor", ops.silu, accepts=aligned(to=16))
     memory = torch.ones(32)
     chosen = [served(kitchen.silu, memory[start : start + 8]) == "vendor" for start in range(9)]
     assert chosen == [start % 4 == 0 for start in range(9)]

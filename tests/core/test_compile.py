@@ -54,10 +54,10 @@ def test_in_place_on_views_of_a_packed_buffer(compiled, compiler):
     assert torch.equal(packed, expected)
 
 
-def test_the_backend_is_chosen_when_compiled_code_runs(compiled, backend, served, x):
+def test_the_backend_is_chosen_when_compiled_code_runs(compiled, add_backend, served, x):
     function = compiled(kitchen.silu)
     function(x)
-    backend("vendor", ops.silu)
+    add_backend("vendor", ops.silu)
     assert served(function, x) == "vendor"
 
 

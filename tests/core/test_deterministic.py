@@ -13,11 +13,11 @@ LAYER_NORM = (ops.layer_norm, ops.layer_norm_backward)
 
 
 @pytest.fixture
-def ladder(backend):
+def ladder(add_backend):
     """The stronger the guarantee, the lower the priority."""
-    backend("fast", ops.silu, priority=300)
-    backend("invariant", ops.silu, priority=200, guarantee=INVARIANT)
-    backend("portable", ops.silu, priority=100, guarantee=PORTABLE)
+    add_backend("fast", ops.silu, priority=300)
+    add_backend("invariant", ops.silu, priority=200, guarantee=INVARIANT)
+    add_backend("portable", ops.silu, priority=100, guarantee=PORTABLE)
 
 
 @pytest.mark.parametrize(
@@ -53,8 +53,8 @@ def test_an_unknown_level_is_refused(level):
         kitchen.deterministic(level)
 
 
-def test_a_portable_kernel_is_also_invariant(backend, served, x):
-    backend("portable", ops.silu, priority=1, guarantee=PORTABLE)
+def test_a_portable_kernel_is_also_invariant(add_backend, served, x):
+    add_backend("portable", ops.silu, priority=1, guarantee=PORTABLE)
     with kitchen.deterministic():
         assert served(kitchen.silu, x) == "portable"
 
@@ -76,9 +76,9 @@ def test_use_chooses_among_the_kernels_that_meet_the_level_only(ladder, served, 
             kitchen.silu(x)
 
 
-def test_a_decline_is_an_error_and_not_a_switch_of_order(backend, served):
-    backend("first", ops.silu, priority=300, guarantee=INVARIANT, accepts=multiple_of(size=2))
-    backend("second", ops.silu, guarantee=INVARIANT)
+def test_a_decline_is_an_error_and_not_a_switch_of_order(add_backend, served):
+    add_backend("first", ops.silu, priority=300, guarantee=INVARIANT, accepts=multiple_of(size=2))
+    add_backend("second", ops.silu, guarantee=INVARIANT)
     assert served(kitchen.silu, torch.ones(7)) == "second"
     with kitchen.deterministic():
         assert served(kitchen.silu, torch.ones(8)) == "first"
@@ -91,39 +91,39 @@ def test_a_decline_is_an_error_and_not_a_switch_of_order(backend, served):
 @pytest.mark.parametrize(
     "promise", [{"guarantee": PORTABLE}, {"guarantee": INVARIANT, "order": "shared"}]
 )
-def test_kernels_of_one_order_may_stand_in_for_each_other(backend, served, promise):
-    backend("first", ops.silu, priority=300, accepts=multiple_of(size=2), **promise)
-    backend("second", ops.silu, **promise)
+def test_kernels_of_one_order_may_stand_in_for_each_other(add_backend, served, promise):
+    add_backend("first", ops.silu, priority=300, accepts=multiple_of(size=2), **promise)
+    add_backend("second", ops.silu, **promise)
     with kitchen.deterministic():
         assert served(kitchen.silu, torch.ones(8)) == "first"
         assert served(kitchen.silu, torch.ones(7)) == "second"
 
 
-def test_one_fast_kernel_does_not_split_forward_from_backward(backend, x):
-    backend("partial", ops.rms_norm, priority=300, guarantee=INVARIANT)
-    backend("whole", *RMS_NORM, guarantee=INVARIANT)
+def test_one_fast_kernel_does_not_split_forward_from_backward(add_backend, x):
+    add_backend("partial", ops.rms_norm, priority=300, guarantee=INVARIANT)
+    add_backend("whole", *RMS_NORM, guarantee=INVARIANT)
     with kitchen.deterministic(), kitchen.trace() as calls:
         kitchen.rms_norm(x.requires_grad_()).sum().backward()
     assert [call.backend for call in calls] == ["whole", "whole"]
 
 
-def test_priorities_of_single_kernels_do_not_split_a_family(backend, x):
+def test_priorities_of_single_kernels_do_not_split_a_family(add_backend, x):
     def table(*priorities):
         return [
             Kernel(op, op.reference, guarantee=INVARIANT, priority=priority)
             for op, priority in zip(RMS_NORM, priorities, strict=True)
         ]
 
-    backend("forward", *table(300, 100))
-    backend("backward", *table(100, 200))
+    add_backend("forward", *table(300, 100))
+    add_backend("backward", *table(100, 200))
     with kitchen.deterministic(), kitchen.trace() as calls:
         kitchen.rms_norm(x.requires_grad_()).sum().backward()
     assert [call.backend for call in calls] == ["forward", "forward"]
 
 
-def test_an_op_that_the_family_order_lacks_is_an_error_and_not_a_switch(backend, x):
-    backend("most", ops.rms_norm, *LAYER_NORM, guarantee=INVARIANT)
-    backend("rest", *RMS_NORM, guarantee=INVARIANT)
+def test_an_op_that_the_family_order_lacks_is_an_error_and_not_a_switch(add_backend, x):
+    add_backend("most", ops.rms_norm, *LAYER_NORM, guarantee=INVARIANT)
+    add_backend("rest", *RMS_NORM, guarantee=INVARIANT)
     with kitchen.deterministic():
         assert kitchen.explain(kitchen.layer_norm, x).backend == "most"
         y = kitchen.rms_norm(x.requires_grad_())
@@ -131,9 +131,9 @@ def test_an_op_that_the_family_order_lacks_is_an_error_and_not_a_switch(backend,
         y.sum().backward()
 
 
-def test_families_choose_their_orders_apart(backend, served, x):
-    backend("norms", *RMS_NORM, guarantee=INVARIANT)
-    backend("activations", ops.silu, guarantee=INVARIANT)
+def test_families_choose_their_orders_apart(add_backend, served, x):
+    add_backend("norms", *RMS_NORM, guarantee=INVARIANT)
+    add_backend("activations", ops.silu, guarantee=INVARIANT)
     with kitchen.deterministic():
         assert served(kitchen.rms_norm, x) == "norms"
         assert served(kitchen.silu, x) == "activations"
@@ -159,7 +159,7 @@ def test_the_pytorch_flag_yields_to_use(ladder, deterministic_algorithms, served
 
 
 def test_a_select_hook_cannot_undo_the_pytorch_flag(
-    ladder, deterministic_algorithms, plugin, served, x
+    ladder, deterministic_algorithms, add_plugin, served, x
 ):
-    plugin("tuner", kitchen_select=lambda candidates: candidates[-1])
+    add_plugin("tuner", kitchen_select=lambda candidates: candidates[-1])
     assert served(kitchen.silu, x) == "invariant"

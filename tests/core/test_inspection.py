@@ -11,10 +11,10 @@ from kitchen.backend import PORTABLE, Backend, Kernel, TensorMeta, multiple_of, 
 pytestmark = pytest.mark.usefixtures("core_alone")
 
 
-def test_explain_gives_every_candidate_a_verdict(backend, x):
-    backend("wide", ops.silu, priority=300, accepts=multiple_of(size=16))
-    backend("vendor", ops.silu, guarantee=PORTABLE)
-    backend("absent", ops.silu, probe=lambda: "no driver")
+def test_explain_gives_every_candidate_a_verdict(add_backend, x):
+    add_backend("wide", ops.silu, priority=300, accepts=multiple_of(size=16))
+    add_backend("vendor", ops.silu, guarantee=PORTABLE)
+    add_backend("absent", ops.silu, probe=lambda: "no driver")
     with kitchen.use("wide", "vendor", "torch"):
         explanation = kitchen.explain(kitchen.silu, x)
     assert (explanation.op, explanation.backend, explanation.kernel) == ("silu", "vendor", "vendor")
@@ -28,8 +28,8 @@ def test_explain_gives_every_candidate_a_verdict(backend, x):
     ]
 
 
-def test_explain_runs_nothing(backend, x):
-    backend("vendor", Kernel(ops.rope_, prepare=lambda call: pytest.fail("it was prepared")))
+def test_explain_runs_nothing(add_backend, x):
+    add_backend("vendor", Kernel(ops.rope_, prepare=lambda call: pytest.fail("it was prepared")))
     with kitchen.trace() as calls:
         explanation = kitchen.explain(kitchen.apply_rope1_, x, freqs_cis=torch.ones(4, 2, 2))
     assert (explanation.backend, calls, x._version) == ("vendor", [], 0)
@@ -97,9 +97,9 @@ def test_a_trace_does_not_see_another_thread(x):
     assert (len(results), calls) == (1, [])
 
 
-def test_backends_lists_each_plugin_by_priority(backend, plugin):
-    backend("absent", priority=70, devices=("xla",), probe=lambda: "no driver")
-    plugin("tuner", kitchen_select=lambda: None)
+def test_backends_lists_each_plugin_by_priority(add_backend, add_plugin):
+    add_backend("absent", priority=70, devices=("xla",), probe=lambda: "no driver")
+    add_plugin("tuner", kitchen_select=lambda: None)
     rows = [(b.name, b.available, b.reason, b.priority, b.devices) for b in kitchen.backends()]
     assert rows == [
         ("absent", False, "no driver", 70, ("xla",)),
@@ -109,9 +109,9 @@ def test_backends_lists_each_plugin_by_priority(backend, plugin):
     ]
 
 
-def test_backends_gives_versions_and_descriptions(plugin):
+def test_backends_gives_versions_and_descriptions(add_plugin):
     vendor = Backend("vendor", devices=None, priority=1, kernels=list, describe=lambda: "rev. B")
-    plugin("vendor", kitchen_backend=lambda: vendor)
+    add_plugin("vendor", kitchen_backend=lambda: vendor)
     listed = {info.name: info for info in kitchen.backends()}
     assert listed["vendor"].description == "rev. B"
     reference = listed["reference"]

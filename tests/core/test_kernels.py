@@ -11,7 +11,7 @@ class DeviceError(Exception):
     pass
 
 
-def test_a_prepared_kernel_gets_its_tensors_and_then_the_outputs(backend, x):
+def test_a_prepared_kernel_gets_its_tensors_and_then_the_outputs(add_backend, x):
     seen = []
 
     def prepare(call):
@@ -22,29 +22,29 @@ def test_a_prepared_kernel_gets_its_tensors_and_then_the_outputs(backend, x):
 
         return launch
 
-    backend("vendor", Kernel(ops.add_rms_norm, prepare=prepare))
+    add_backend("vendor", Kernel(ops.add_rms_norm, prepare=prepare))
     normed, total = kitchen.add_rms_norm(x.T, x.T, eps=0.25)
     assert seen == [(None, (1, 8), (1, 8))]
     assert normed.eq(0.25).all()
     assert torch.equal(total, 2 * x.T)
 
 
-def test_an_unwanted_gradient_has_no_output(backend, x):
+def test_an_unwanted_gradient_has_no_output(add_backend, x):
     seen = []
 
     def launch(grad, x, weight, grad_sum, grad_x, grad_weight):
         seen.append(grad_x)
         grad_weight.fill_(3)
 
-    backend("vendor", Kernel(ops.rms_norm_backward, prepare=lambda call: launch))
+    add_backend("vendor", Kernel(ops.rms_norm_backward, prepare=lambda call: launch))
     weight = torch.ones(8, requires_grad=True)
     kitchen.rms_norm(x, weight).sum().backward()
     assert seen == [None]
     assert weight.grad.eq(3).all()
 
 
-def test_no_kernel_runs_for_an_empty_result(backend):
-    backend("vendor", Kernel(ops.silu, lambda x: pytest.fail("the kernel ran")))
+def test_no_kernel_runs_for_an_empty_result(add_backend):
+    add_backend("vendor", Kernel(ops.silu, lambda x: pytest.fail("the kernel ran")))
     assert kitchen.silu(torch.empty(0, 8)).shape == (0, 8)
 
 
@@ -58,19 +58,19 @@ def test_no_kernel_runs_for_an_empty_result(backend):
     ],
     ids=["the input", "a view of it", "another layout", "an offset"],
 )
-def test_a_result_is_fresh_and_laid_out_as_the_spec_says(backend, x, function):
-    backend("vendor", Kernel(ops.silu, function))
+def test_a_result_is_fresh_and_laid_out_as_the_spec_says(add_backend, x, function):
+    add_backend("vendor", Kernel(ops.silu, function))
     result = kitchen.silu(x.T)
     assert torch.equal(result, x.T)
     assert (result.stride(), result.storage_offset()) == ((1, 8), 0)
     assert result.untyped_storage().data_ptr() != x.untyped_storage().data_ptr()
 
 
-def test_two_results_never_share_memory(backend, x):
+def test_two_results_never_share_memory(add_backend, x):
     def twice(x, residual, weight, eps, weight_offset):
         return (x + residual,) * 2
 
-    backend("vendor", Kernel(ops.add_rms_norm, twice))
+    add_backend("vendor", Kernel(ops.add_rms_norm, twice))
     normed, total = kitchen.add_rms_norm(x, x)
     assert normed.data_ptr() != total.data_ptr()
 
@@ -83,15 +83,17 @@ def test_two_results_never_share_memory(backend, x):
         (lambda x: None, TypeError, "must be a tensor, but is NoneType"),
     ],
 )
-def test_a_wrong_result_is_laid_at_the_kernels_door(backend, x, function, error, message):
-    backend("vendor", Kernel(ops.silu, function))
+def test_a_wrong_result_is_laid_at_the_kernels_door(add_backend, x, function, error, message):
+    add_backend("vendor", Kernel(ops.silu, function))
     with pytest.raises(error, match=rf"{message}.*'vendor' for silu"):
         kitchen.silu(x)
 
 
 @pytest.mark.parametrize("needs_gradient", [False, True])
 @pytest.mark.parametrize("stage", ["function", "prepare", "launch"])
-def test_a_kernels_error_reaches_the_caller_and_is_not_retried(backend, x, stage, needs_gradient):
+def test_a_kernels_error_reaches_the_caller_and_is_not_retried(
+    add_backend, x, stage, needs_gradient
+):
     def fail(*arguments):
         raise DeviceError("out of steam")
 
@@ -100,25 +102,25 @@ def test_a_kernels_error_reaches_the_caller_and_is_not_retried(backend, x, stage
         "prepare": Kernel(ops.silu, prepare=fail),
         "launch": Kernel(ops.silu, prepare=lambda call: fail),
     }
-    backend("vendor", kernels[stage], priority=300)
-    backend("next", Kernel(ops.silu, lambda x: pytest.fail("the call was retried")))
+    add_backend("vendor", kernels[stage], priority=300)
+    add_backend("next", Kernel(ops.silu, lambda x: pytest.fail("the call was retried")))
     for _ in range(2):
         with pytest.raises(DeviceError, match=r"^out of steam \[in kernel 'vendor' for silu"):
             kitchen.silu(x.requires_grad_(needs_gradient))
 
 
-def test_an_error_with_structured_arguments_keeps_them(backend, x):
+def test_an_error_with_structured_arguments_keeps_them(add_backend, x):
     def fail(x):
         raise OSError(5, "bus fault")
 
-    backend("vendor", Kernel(ops.silu, fail))
+    add_backend("vendor", Kernel(ops.silu, fail))
     with pytest.raises(OSError, match="in kernel 'vendor'") as raised:
         kitchen.silu(x)
     assert raised.value.args == (5, "bus fault")
 
 
-def test_the_core_bumps_the_version_for_a_kernel_that_writes_through_a_pointer(backend, x):
-    backend("vendor", Kernel(ops.rope_, prepare=lambda call: lambda q, k, table: None))
+def test_the_core_bumps_the_version_for_a_kernel_that_writes_through_a_pointer(add_backend, x):
+    add_backend("vendor", Kernel(ops.rope_, prepare=lambda call: lambda q, k, table: None))
     k, table = x.clone(), torch.randn(4, 2, 2)
     kitchen.apply_rope_(x, k, table)
     assert (x._version > 0, k._version > 0, table._version) == (True, True, 0)

@@ -21,7 +21,7 @@ def scale_op(define):
     return op
 
 
-def test_a_plugin_defines_an_op_through_its_hook(plugin, define, served, x):
+def test_a_plugin_defines_an_op_through_its_hook(add_plugin, define, served, x):
     kitchen.silu(x)  # The reference backend has already listed its kernels.
     defined = []
 
@@ -29,19 +29,19 @@ def test_a_plugin_defines_an_op_through_its_hook(plugin, define, served, x):
         defined.append(define(scale))
         return defined
 
-    plugin("extension", kitchen_ops=kitchen_ops)
+    add_plugin("extension", kitchen_ops=kitchen_ops)
     (op,) = defined
     assert ops[op.name] is op
     assert torch.equal(op.call(x, 2), x + x)
     assert served(op.call, x, 2) == "reference"
 
 
-def test_a_new_op_is_dispatched_like_any_other(scale_op, backend, served, x):
+def test_a_new_op_is_dispatched_like_any_other(scale_op, add_backend, served, x):
     @scale_op.function
     def double(x):
         return scale_op.call(x, 2.0)
 
-    backend("vendor", scale_op)
+    add_backend("vendor", scale_op)
     assert served(double, x) == kitchen.explain(double, x).backend == "vendor"
     with kitchen.use("reference", ops=double):
         assert served(double, x) == "reference"

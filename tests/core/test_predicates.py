@@ -62,9 +62,9 @@ def test_joined_predicates_read_as_a_sentence():
     assert predicate.description == "x: fp32/fp16/bf16; x: stride 1 on axis -1; one dtype"
 
 
-def test_a_predicate_sees_metadata_and_scalars_but_no_data(backend, x):
+def test_a_predicate_sees_metadata_and_scalars_but_no_data(add_backend, x):
     calls = []
-    backend("vendor", ops.rms_norm, accepts=Predicate("records", calls.append))
+    add_backend("vendor", ops.rms_norm, accepts=Predicate("records", calls.append))
     kitchen.rms_norm(x.T, eps=0.5)
     (call,) = calls
     assert call["x"] == TensorMeta((8, 3), (1, 8), torch.float32, torch.device("cpu"), 64)
@@ -74,9 +74,9 @@ def test_a_predicate_sees_metadata_and_scalars_but_no_data(backend, x):
         call["bias"]
 
 
-def test_a_predicate_is_not_asked_about_an_invalid_call(backend, x):
+def test_a_predicate_is_not_asked_about_an_invalid_call(add_backend, x):
     calls = []
-    backend("vendor", ops.rms_norm, accepts=Predicate("records", calls.append))
+    add_backend("vendor", ops.rms_norm, accepts=Predicate("records", calls.append))
     with pytest.raises(ValueError, match=r"`weight` has shape \[7\], but must be \[8\]"):
         kitchen.rms_norm(x, torch.ones(7))
     assert calls == []
@@ -85,8 +85,8 @@ def test_a_predicate_is_not_asked_about_an_invalid_call(backend, x):
 @pytest.mark.parametrize(
     ("decline", "error"), [(lambda call: 1 / 0, ZeroDivisionError), (lambda call: True, TypeError)]
 )
-def test_a_faulty_predicate_is_named_and_not_taken_for_a_refusal(backend, x, decline, error):
-    backend("vendor", ops.silu, accepts=Predicate("faulty", decline))
+def test_a_faulty_predicate_is_named_and_not_taken_for_a_refusal(add_backend, x, decline, error):
+    add_backend("vendor", ops.silu, accepts=Predicate("faulty", decline))
     with pytest.raises(error, match="predicate of 'vendor' for silu"):
         kitchen.silu(x)
 

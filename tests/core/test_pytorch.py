@@ -174,15 +174,17 @@ def test_a_plain_subclass_keeps_its_type(x):
     assert torch.equal(result, kitchen.rms_norm(x))
 
 
-def test_a_kernel_never_gets_a_subclass(backend, x):
+def test_a_kernel_never_gets_a_subclass(add_backend, x):
     seen = []
-    backend("vendor", Kernel(ops.silu, prepare=lambda call: lambda x, out: seen.append(type(x))))
+    add_backend(
+        "vendor", Kernel(ops.silu, prepare=lambda call: lambda x, out: seen.append(type(x)))
+    )
     kitchen.silu(x.as_subclass(Tagged))
     assert seen == [Tensor]
 
 
-def test_a_misaligned_subclass_is_not_taken_for_aligned(backend, served):
-    backend("vendor", ops.silu, accepts=aligned(to=16))
+def test_a_misaligned_subclass_is_not_taken_for_aligned(add_backend, served):
+    add_backend("vendor", ops.silu, accepts=aligned(to=16))
     assert served(kitchen.silu, torch.ones(9)[1:].as_subclass(Tagged)) != "vendor"
 
 

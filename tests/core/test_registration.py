@@ -61,11 +61,13 @@ def test_a_malformed_backend_is_refused(options, error, message):
         ({"kitchen_select": lambda kernels: None}, pluggy.PluginValidationError, "kernels"),
     ],
 )
-def test_a_refused_plugin_leaves_nothing_behind(plugin, backend, served, x, hooks, error, message):
+def test_a_refused_plugin_leaves_nothing_behind(
+    add_plugin, add_backend, served, x, hooks, error, message
+):
     with pytest.raises(error, match=message):
-        plugin("vendor", **hooks)
+        add_plugin("vendor", **hooks)
     assert "vendor" not in [info.name for info in kitchen.backends()]
-    backend("vendor", ops.silu)
+    add_backend("vendor", ops.silu)
     assert served(kitchen.silu, x) == "vendor"
 
 
@@ -75,9 +77,9 @@ def test_a_plugin_must_state_this_api_version(members):
         register(type("Plugin", (), members), "vendor")
 
 
-def test_a_name_cannot_be_taken_twice(backend, served, x):
+def test_a_name_cannot_be_taken_twice(add_backend, served, x):
     with pytest.raises(ValueError, match="already named 'torch'"):
-        backend("torch", ops.rms_norm)
+        add_backend("torch", ops.rms_norm)
     assert served(kitchen.silu, x) == "torch"
 
 
@@ -96,8 +98,8 @@ def test_unregistering_an_unknown_name_is_an_error():
         ({"kernels": lambda: [Kernel(ops.sillu, SILU)]}, "no op is named 'sillu'"),
     ],
 )
-def test_a_broken_backend_warns_once_and_the_others_go_on(plugin, served, x, options, reason):
-    plugin("vendor", kitchen_backend=lambda: declare(**options))
+def test_a_broken_backend_warns_once_and_the_others_go_on(add_plugin, served, x, options, reason):
+    add_plugin("vendor", kitchen_backend=lambda: declare(**options))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert served(kitchen.silu, x) == "torch"

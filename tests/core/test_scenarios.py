@@ -90,10 +90,10 @@ def test_fullgraph_forward_and_backward_with_a_changing_batch_size(on_default_ba
     assert counter.frame_count == 2  # One graph for the first size, and one for all others.
 
 
-def test_eight_threads_under_different_use_blocks(backend, default_backend):
+def test_eight_threads_under_different_use_blocks(add_backend, default_backend):
     names = [default_backend, *(f"thread_{number}" for number in range(7))]
     for name in names[1:]:
-        backend(name, ops.rms_norm, priority=-10)
+        add_backend(name, ops.rms_norm, priority=-10)
     x, weight = torch.randn(40, 64), torch.randn(64)
     exact = exact_rms_norm(x, weight)
     together = threading.Barrier(len(names), timeout=60)
@@ -127,7 +127,7 @@ def test_make_fx_records_the_call(on_default_backend, x, tracing_mode):
     "way", ["eager", "compiled", "checkpointed", "reentrant", "compiled checkpoint"]
 )
 def test_a_mode_holds_when_backward_runs_outside_its_block(
-    backend, understudy, default_backend, compiled, x, mode, way
+    add_backend, understudy, default_backend, compiled, x, mode, way
 ):
     def layer(x):
         return kitchen.rms_norm(kitchen.rms_norm(x))
@@ -135,7 +135,7 @@ def test_a_mode_holds_when_backward_runs_outside_its_block(
     def checkpointed(x):
         return checkpoint(layer, x, use_reentrant=way == "reentrant")
 
-    backend("eager_to_serve", *ops, priority=500)  # It gets any call that has lost the mode.
+    add_backend("eager_to_serve", *ops, priority=500)  # It gets any call that has lost the mode.
     function = layer if way in ("eager", "compiled") else checkpointed
     function = compiled(function) if "compiled" in way else function
     expected = "cpu" if default_backend == "cpu" else understudy

@@ -10,10 +10,10 @@ ODD = torch.ones(7)
 
 
 @pytest.fixture(autouse=True)
-def rivals(core_alone, backend):
+def rivals(core_alone, add_backend):
     """Both rank below `torch`. `even` has only silu, and declines odd sizes."""
-    backend("even", ops.silu, priority=10, accepts=multiple_of(size=2))
-    backend("full", *ops, priority=-10)
+    add_backend("even", ops.silu, priority=10, accepts=multiple_of(size=2))
+    add_backend("full", *ops, priority=-10)
 
 
 def test_the_order_of_names_beats_priority(served, x):
@@ -25,9 +25,9 @@ def test_the_order_of_names_beats_priority(served, x):
     assert served(kitchen.silu, x) == "torch"
 
 
-def test_a_named_backend_never_falls_back_and_each_gives_its_reason(backend):
-    backend("absent", ops.silu, probe=lambda: "no driver")
-    backend("other", ops.gelu)
+def test_a_named_backend_never_falls_back_and_each_gives_its_reason(add_backend):
+    add_backend("absent", ops.silu, probe=lambda: "no driver")
+    add_backend("other", ops.gelu)
     with kitchen.use("even", "absent", "other"), pytest.raises(kitchen.NoKernelError) as raised:
         kitchen.silu(ODD)
     raised.match(r"silu +x=fp32\[7\] on cpu")
@@ -43,9 +43,9 @@ def test_with_fallback_it_is_a_preference(served, x):
         assert served(kitchen.rms_norm, x) == "reference"
 
 
-def test_a_kernel_name_works_like_a_backend_name(backend, served, x):
+def test_a_kernel_name_works_like_a_backend_name(add_backend, served, x):
     kernels = [Kernel(ops.silu, ops.silu.reference, name=name) for name in ("c", "library")]
-    backend("vendor", *kernels)
+    add_backend("vendor", *kernels)
     for name in ("vendor.c", "vendor.library"):
         with kitchen.use(name):
             assert served(kitchen.silu, x) == name
@@ -108,8 +108,8 @@ def test_an_exception_ends_the_block(served, x):
     assert served(kitchen.silu, x) == "torch"
 
 
-def test_it_binds_only_the_devices_that_its_backends_serve(backend, served, x):
-    backend("device", ops.silu, devices=("xla",), priority=-10)
+def test_it_binds_only_the_devices_that_its_backends_serve(add_backend, served, x):
+    add_backend("device", ops.silu, devices=("xla",), priority=-10)
     there = TensorMeta.contiguous((8,), torch.float32, "xla")
     with kitchen.use("device"):
         assert served(kitchen.silu, x) == "torch"
