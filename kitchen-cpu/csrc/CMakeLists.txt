@@ -1,0 +1,43 @@
+# The kernels as a static library that needs neither Python nor PyTorch, so that the tests can also
+# build it for another architecture.
+
+# An sdist carries its own copy of the headers that the backends share.
+find_path(KITCHEN_SHARED_HEADERS kitchen/descriptors.h
+  PATHS "${CMAKE_CURRENT_LIST_DIR}/../include" "${CMAKE_CURRENT_LIST_DIR}/../../include"
+  NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH NO_CACHE REQUIRED)
+
+add_library(kitchen_settings INTERFACE)
+target_compile_features(kitchen_settings INTERFACE cxx_std_20)
+target_include_directories(kitchen_settings INTERFACE
+  "${CMAKE_CURRENT_LIST_DIR}" "${KITCHEN_SHARED_HEADERS}")
+# The bits are a promise, so the compiler may fuse and reorder nothing, whatever CXXFLAGS say.
+target_compile_options(kitchen_settings INTERFACE
+  -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC's own AVX-512 headers set these off.
+  target_compile_options(kitchen_settings INTERFACE -Wno-maybe-uninitialized -Wno-uninitialized)
+endif()
+
+set(instruction_sets generic)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  target_compile_definitions(kitchen_settings INTERFACE KITCHEN_X86)
+  list(APPEND instruction_sets avx2 avx512)
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
+  target_compile_definitions(kitchen_settings INTERFACE KITCHEN_ARM)
+  list(APPEND instruction_sets neon)
+endif()
+
+add_library(kitchen_kernels STATIC runtime/instruction_sets.cpp runtime/threads.cpp)
+target_link_libraries(kitchen_kernels PUBLIC kitchen_settings)
+
+file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)
+foreach(isa IN LISTS instruction_sets)
+  add_library(kitchen_${isa} OBJECT ${kernel_sources})
+  target_link_libraries(kitchen_${isa} PRIVATE kitchen_settings)
+  target_compile_options(kitchen_${isa} PRIVATE ${${isa}_flags})
+  target_compile_definitions(kitchen_${isa} PRIVATE
+    KITCHEN_ISA=${isa} KITCHEN_ISA_HEADER="simd/${isa}.h")
+  target_sources(kitchen_kernels PRIVATE $<TARGET_OBJECTS:kitchen_${isa}>)
+endforeach()

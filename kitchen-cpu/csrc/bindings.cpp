@@ -1,0 +1,203 @@
+// The Python module. A Launch holds the descriptors of one cache entry, so a call adds only
+// pointers.
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <limits>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "runtime/call.h"
+#include "runtime/threads.h"
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+namespace nb = nanobind;
+
+namespace kitchen::cpu {
+namespace {
+
+// Below this many elements, handing the GIL over costs more than the kernel does.
+constexpr Index kElementsWorthTheGil = 2048;
+
+// PyTorch's dtype objects in the order of DType, and the name of one method. They live for ever.
+PyObject* torch_dtypes[6];
+PyObject* data_ptr_name;
+
+DType dtype_of(nb::handle dtype) {
+  for (int code = 1; code < 6; ++code) {
+    if (torch_dtypes[code] == dtype.ptr()) {
+      return static_cast<DType>(code);
+    }
+  }
+  throw nb::type_error("the kernels do not take this dtype");
+}
+
+// Reads a tuple or a torch.Size into the end of `values`.
+void read_axes(nb::handle sequence, Index (&values)[kRank], Index padding) {
+  const Py_ssize_t rank = PyTuple_Size(sequence.ptr());
+  if (rank < 0) {
+    throw nb::python_error();
+  }
+  if (rank > kRank) {
+    throw nb::value_error("the kernels take at most 8 axes");
+  }
+  for (Py_ssize_t axis = 0; axis < kRank; ++axis) {
+    const Py_ssize_t own = axis - (kRank - rank);
+    values[axis] = own < 0 ? padding : PyLong_AsLongLong(PyTuple_GetItem(sequence.ptr(), own));
+    if (values[axis] == -1) {
+      throw nb::python_error();
+    }
+  }
+}
+
+Tensor describe(nb::handle meta) {
+  Tensor tensor{};
+  if (!meta.is_none()) {
+    const auto fields = nb::cast<nb::tuple>(meta);
+    read_axes(fields[0], tensor.shape, 1);
+    read_axes(fields[1], tensor.strides, 0);
+    tensor.dtype = dtype_of(fields[2]);
+    for (int axis = 0; axis < kRank; ++axis) {
+      tensor.strides[axis] *= tensor.shape[axis] != 1;
+    }
+  }
+  return tensor;
+}
+
+char* address_of(nb::handle tensor) {
+  const nb::object address =
+      nb::steal(PyObject_CallMethodObjArgs(tensor.ptr(), data_ptr_name, nullptr));
+  if (!address.is_valid()) {
+    throw nb::python_error();
+  }
+  return reinterpret_cast<char*>(nb::cast<std::uintptr_t>(address));
+}
+
+// A large output is fresh from the operating system, and faulting it in 4 KiB at a time takes
+// several times as long as the kernel. The advice is a hint, so its failure means nothing.
+void advise_huge_pages([[maybe_unused]] const Tensor& output) {
+#if defined(MADV_HUGEPAGE)
+  constexpr std::uintptr_t kHugePage = 2 << 20;
+  const auto bytes = static_cast<std::uintptr_t>(output.numel() * item_size(output.dtype));
+  if (bytes >= 2 * kHugePage) {
+    const auto start = reinterpret_cast<std::uintptr_t>(output.data);
+    const std::uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1);
+    const std::uintptr_t last = (start + bytes) & ~(kHugePage - 1);
+    madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  }
+#endif
+}
+
+struct Kernel {
+  KernelFunction* function;
+};
+
+class Launch {
+ public:
+  Launch(Kernel kernel, const nb::tuple& inputs, const nb::tuple& outputs, const nb::tuple& scalars)
+      : function_(kernel.function), input_count_(inputs.size()) {
+    if (inputs.size() + outputs.size() > kMaxTensors || scalars.size() > kMaxScalars) {
+      throw nb::value_error("too many arguments for a kernel");
+    }
+    tensors_.reserve(inputs.size() + outputs.size());
+    for (const nb::tuple& metas : {inputs, outputs}) {
+      for (nb::handle meta : metas) {
+        elements_ += tensors_.emplace_back(describe(meta)).numel();
+      }
+    }
+    for (std::size_t index = 0; index < scalars.size(); ++index) {
+      const nb::handle scalar = scalars[index];
+      scalars_[index] =
+          scalar.is_none() ? std::numeric_limits<double>::quiet_NaN() : nb::cast<double>(scalar);
+    }
+  }
+
+  void operator()(const nb::args& arguments) const {
+    if (arguments.size() != tensors_.size()) {
+      throw nb::type_error("the launch was prepared for another number of tensors");
+    }
+    Call call;
+    for (std::size_t index = 0; index < kMaxTensors; ++index) {
+      Tensor& tensor = call.tensors[index];
+      if (index >= tensors_.size()) {
+        tensor.dtype = DType::kAbsent;
+        continue;
+      }
+      tensor = tensors_[index];
+      tensor.data = tensor.present() ? address_of(arguments[index]) : nullptr;
+      if (!tensor.data && tensor.numel() > 0) {
+        throw std::runtime_error("tensor argument " + std::to_string(index) + " has no memory");
+      }
+    }
+    for (int index = 0; index < kMaxScalars; ++index) {
+      call.scalars[index] = scalars_[index];
+    }
+    if (elements_ < kElementsWorthTheGil) {
+      run_kernel(function_, call);
+      return;
+    }
+    const nb::gil_scoped_release release;
+    for (std::size_t index = input_count_; index < tensors_.size(); ++index) {
+      advise_huge_pages(call.tensors[index]);
+    }
+    run_kernel(function_, call);
+  }
+
+ private:
+  KernelFunction* function_;
+  std::size_t input_count_;
+  std::vector<Tensor> tensors_;
+  double scalars_[kMaxScalars] = {};
+  Index elements_ = 0;
+};
+
+nb::list instruction_sets() {
+  nb::list names;
+  for (const InstructionSet* set = kInstructionSets; set->name; ++set) {
+    if (set->runs_here()) {
+      names.append(set->name);
+    }
+  }
+  return names;
+}
+
+Kernel find(const char* instruction_set, const char* name) {
+  KernelFunction* function = find_kernel(instruction_set, name);
+  if (!function) {
+    throw nb::value_error(
+        (std::string("there is no ") + instruction_set + " kernel named " + name).c_str());
+  }
+  return {function};
+}
+
+}  // namespace
+}  // namespace kitchen::cpu
+
+NB_MODULE(_native, module) {
+  using namespace kitchen::cpu;
+
+  const nb::module_ torch = nb::module_::import_("torch");
+  const char* dtype_names[] = {nullptr, "float32", "float16", "bfloat16", "int32", "int64"};
+  for (int code = 1; code < 6; ++code) {
+    torch_dtypes[code] = nb::object(torch.attr(dtype_names[code])).release().ptr();
+  }
+  data_ptr_name = PyUnicode_InternFromString("data_ptr");
+
+  // Launches live in the dispatcher's caches until the interpreter ends, which is no leak.
+  nb::set_leak_warnings(false);
+  module.attr("MAX_RANK") = kRank;
+  nb::class_<Kernel>(module, "Kernel");
+  nb::class_<Launch>(module, "Launch")
+      .def(nb::init<Kernel, const nb::tuple&, const nb::tuple&, const nb::tuple&>())
+      .def("__call__", &Launch::operator());
+  module.def("instruction_sets", instruction_sets);
+  module.def("find", find);
+  module.def("use_thread_pool", [](std::uintptr_t parallel_for, std::uintptr_t thread_count) {
+    use_thread_pool({reinterpret_cast<decltype(ThreadPool::parallel_for)>(parallel_for),
+                     reinterpret_cast<decltype(ThreadPool::thread_count)>(thread_count)});
+  });
+}

@@ -1,0 +1,228 @@
+// Norms over the last axis. norm_row.h has the formulas, and column_sums.h the order in which the
+// gradient of a weight is summed. A residual is added first, and that sum rounded to the dtype.
+#include "kernels/column_sums.h"
+#include "kernels/kernels.h"
+#include "kernels/norm_row.h"
+
+namespace kitchen::cpu::KITCHEN_ISA {
+namespace {
+
+struct Forward {
+  const Tensor& x;
+  const Tensor& residual = kAbsent;
+  const Tensor& weight;
+  const Tensor& bias = kAbsent;
+  const Tensor& out;
+  const Tensor& sum = kAbsent;
+  double eps;
+  double weight_offset = 0.0;
+};
+
+template <class T, bool Centred>
+void forward(const Forward& call) {
+  enum { kX, kResidual, kWeight, kBias, kOut };
+  const Space<5> space(Axes::all(call.x).in_order_of(call.out),
+                       {&call.x, &call.residual, &call.weight, &call.bias, &call.out});
+  parallel_for(space.size, call.x.width(), [&](Index begin, Index end) {
+    const Index width = call.x.width();
+    const float eps = static_cast<float>(call.eps);
+    Rows<T> xs(call.x), residuals(call.residual), outs(call.out), sums(call.sum);
+    WeightRows weights(call.weight, width, static_cast<float>(call.weight_offset), 1.0f);
+    WeightRows biases(call.bias, width, -0.0f, 0.0f);
+    Cursor<5> row(space, begin), next(space, begin);
+    for (Index index = begin; index < end; ++index, row.advance()) {
+      next.advance();
+      const T* x = xs.read(row[kX]);
+      const T* next_x = xs.address(next[kX]);
+      const T* next_residual = next_x;
+      if (call.residual.present()) {
+        const T* residual = residuals.read(row[kResidual]);
+        T* sum = sums.write(row[kOut]);
+        for_each_vector(
+            width, [=](auto at) KITCHEN_LAMBDA { at.store(sum, at.load(x) + at.load(residual)); });
+        sums.commit(row[kOut]);
+        x = sum;
+        next_residual = residuals.address(next[kResidual]);
+      }
+      const auto stats = statistics<Centred>(x, width, eps);
+      const float* weight = weights.read(row[kWeight]);
+      const float* bias = call.bias.present() ? biases.read(row[kBias]) : nullptr;
+      T* out = outs.write(row[kOut]);
+      // This pass reads only from the cache, so the memory is free to bring the next row.
+      for_each_vector(width, [=](auto at) KITCHEN_LAMBDA {
+        at.prefetch(next_x);
+        at.prefetch(next_residual);
+        const Vec normed = stats.normed(at.load(x));
+        at.store(out,
+                 bias ? fused(normed, at.load(weight), at.load(bias)) : normed * at.load(weight));
+      });
+      outs.commit(row[kOut]);
+    }
+  });
+}
+
+struct Backward {
+  const Tensor& grad;
+  const Tensor& x;
+  const Tensor& weight;
+  const Tensor& grad_sum = kAbsent;
+  const Tensor& grad_x;
+  const Tensor& grad_weight;
+  const Tensor& grad_bias = kAbsent;
+  double eps;
+  double weight_offset = 0.0;
+};
+
+// One thread's share of a backward pass. The sums for the bias follow those for the weight.
+template <class T, bool Centred>
+class BackwardWorker {
+ public:
+  static Space<5> space(const Backward& call, const Axes& axes) {
+    return {axes, {&call.x, &call.grad, &call.weight, &call.grad_sum, &call.grad_x}};
+  }
+
+  BackwardWorker(const Backward& call, const Space<5>& space)
+      : call_(call),
+        space_(space),
+        xs_(call.x),
+        grads_(call.grad),
+        grad_sums_(call.grad_sum),
+        grad_xs_(call.grad_x),
+        weights_(call.weight, call.x.width(), static_cast<float>(call.weight_offset), 1.0f) {}
+
+  void operator()(Index begin, Index end, float* sums) {
+    enum { kX, kGrad, kWeight, kGradSum, kGradX };
+    const Index width = call_.x.width();
+    float* const weight_sums = call_.grad_weight.present() ? sums : nullptr;
+    float* const bias_sums = call_.grad_bias.present() ? sums + (weight_sums ? width : 0) : nullptr;
+    Cursor<5> row(space_, begin), next(space_, begin);
+    for (Index index = begin; index < end; ++index, row.advance()) {
+      next.advance();
+      const BackwardRow<T, T> rows{.grad = grads_.read(row[kGrad]),
+                                   .x = xs_.read(row[kX]),
+                                   .weight = weights_.read(row[kWeight]),
+                                   .grad_sum = grad_sums_.read(row[kGradSum]),
+                                   .grad_x = grad_xs_.write(row[kGradX]),
+                                   .weight_sums = weight_sums,
+                                   .bias_sums = bias_sums,
+                                   .next_grad = grads_.address(next[kGrad]),
+                                   .next_x = xs_.address(next[kX])};
+      norm_backward_row<Centred>(rows, width, static_cast<float>(call_.eps));
+      grad_xs_.commit(row[kGradX]);
+    }
+  }
+
+ private:
+  const Backward& call_;
+  const Space<5>& space_;
+  Rows<T> xs_, grads_, grad_sums_, grad_xs_;
+  WeightRows weights_;
+};
+
+template <class T, bool Centred>
+void backward(const Backward& call) {
+  using Worker = BackwardWorker<T, Centred>;
+  const Index width = call.x.width();
+  const Index summed = call.grad_weight.present() + call.grad_bias.present();
+  if (summed == 0) {
+    const auto space = Worker::space(call, Axes::all(call.x).in_order_of(call.x));
+    parallel_for(space.size, 2 * width,
+                 [&](Index begin, Index end) { Worker(call, space)(begin, end, nullptr); });
+    return;
+  }
+  const Reduction reduction(call.x, call.grad_weight.present() ? call.grad_weight : call.grad_bias);
+  const auto space = Worker::space(call, reduction.axes);
+  const auto finish = [&](Index group, const float* sums) {
+    for (const Tensor* gradient : {&call.grad_weight, &call.grad_bias}) {
+      if (gradient->present()) {
+        store_sums(*gradient, group, sums, width);
+        sums += width;
+      }
+    }
+  };
+  sum_columns(reduction, summed * width, [&] { return Worker(call, space); }, finish);
+}
+
+template <bool Centred>
+void run(const Forward& call) {
+  with_float_type(call.x.dtype, [&]<class T>() { forward<T, Centred>(call); });
+}
+
+template <bool Centred>
+void run(const Backward& call) {
+  with_float_type(call.x.dtype, [&]<class T>() { backward<T, Centred>(call); });
+}
+
+constexpr bool kRms = false;
+constexpr bool kCentred = true;
+
+template <bool Centred>
+void adaptive(const Call& call) {
+  const auto& [x, scale, shift, out] = first<4>(call.tensors);
+  run<Centred>(Forward{.x = x,
+                       .weight = scale,
+                       .bias = shift,
+                       .out = out,
+                       .eps = call.scalars[0],
+                       .weight_offset = 1.0});
+}
+
+template <bool Centred>
+void adaptive_backward(const Call& call) {
+  const auto& [grad, x, scale, grad_x, grad_scale] = first<5>(call.tensors);
+  run<Centred>(Backward{.grad = grad,
+                        .x = x,
+                        .weight = scale,
+                        .grad_x = grad_x,
+                        .grad_weight = grad_scale,
+                        .eps = call.scalars[0],
+                        .weight_offset = 1.0});
+}
+
+}  // namespace
+
+void rms_norm(const Call& call) {
+  const auto& [x, weight, out] = first<3>(call.tensors);
+  const auto& [eps, offset] = first<2>(call.scalars);
+  run<kRms>(Forward{.x = x, .weight = weight, .out = out, .eps = eps, .weight_offset = offset});
+}
+
+void layer_norm(const Call& call) {
+  const auto& [x, weight, bias, out] = first<4>(call.tensors);
+  run<kCentred>(
+      Forward{.x = x, .weight = weight, .bias = bias, .out = out, .eps = call.scalars[0]});
+}
+
+void add_rms_norm(const Call& call) {
+  const auto& [x, residual, weight, out, sum] = first<5>(call.tensors);
+  const auto& [eps, offset] = first<2>(call.scalars);
+  run<kRms>(Forward{x, residual, weight, kAbsent, out, sum, eps, offset});
+}
+
+void add_layer_norm(const Call& call) {
+  const auto& [x, residual, weight, bias, out, sum] = first<6>(call.tensors);
+  run<kCentred>(Forward{x, residual, weight, bias, out, sum, call.scalars[0]});
+}
+
+void adaln(const Call& call) { adaptive<kCentred>(call); }
+
+void rms_adaln(const Call& call) { adaptive<kRms>(call); }
+
+void rms_norm_backward(const Call& call) {
+  const auto& [grad, x, weight, grad_sum, grad_x, grad_weight] = first<6>(call.tensors);
+  const auto& [eps, offset] = first<2>(call.scalars);
+  run<kRms>(Backward{grad, x, weight, grad_sum, grad_x, grad_weight, kAbsent, eps, offset});
+}
+
+void layer_norm_backward(const Call& call) {
+  const auto& [grad, x, weight, bias, grad_sum, grad_x, grad_weight, grad_bias] =
+      first<8>(call.tensors);
+  run<kCentred>(
+      Backward{grad, x, weight, grad_sum, grad_x, grad_weight, grad_bias, call.scalars[0]});
+}
+
+void adaln_backward(const Call& call) { adaptive_backward<kCentred>(call); }
+
+void rms_adaln_backward(const Call& call) { adaptive_backward<kRms>(call); }
+
+}  // namespace kitchen::cpu::KITCHEN_ISA

@@ -1,0 +1,116 @@
+"""The table of kernels. Each native kernel takes its op's arguments in the spec's order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kitchen.backend import (
+    PORTABLE,
+    Call,
+    Kernel,
+    Op,
+    Predicate,
+    TensorMeta,
+    inverse_frequencies,
+    ops,
+)
+from kitchen_cpu._native import MAX_RANK
+
+Launch = Callable[..., None]
+#: Takes the metadata of the inputs and of the outputs, and the scalars as numbers.
+Launcher = Callable[[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]], Launch]
+_Prepare = Callable[[Launcher, Call], Launch]
+
+
+def _decline(call: Call) -> str | None:
+    # The specs admit no other dtype that the kernels lack. One loop over inputs and outputs also
+    # keeps a call with a new shape cheap.
+    for meta in call.tensors + call.outputs:
+        if meta is not None and (meta.dtype is torch.float64 or len(meta.shape) > MAX_RANK):
+            names = dict(zip(call.tensors, call.op.signature.names, strict=False))
+            name = names.get(meta, "the result")
+            if meta.dtype is torch.float64:
+                return f"{name} is fp64, not fp32/fp16/bf16"
+            return f"{name} has {meta.ndim} axes, more than {MAX_RANK}"
+    return None
+
+
+_ACCEPTS = Predicate(f"fp32/fp16/bf16; at most {MAX_RANK} axes", _decline)
+
+
+def _as_given(launcher: Launcher, call: Call) -> Launch:
+    return launcher(call.tensors, call.outputs, call.scalars)
+
+
+def _scalars(convert: Callable[[Call], tuple[float, ...]]) -> _Prepare:
+    return lambda launcher, call: launcher(call.tensors, call.outputs, convert(call))
+
+
+@functools.lru_cache(maxsize=64)
+def _frequencies(dim: int, theta: float) -> tuple[Tensor, TensorMeta]:
+    values = torch.tensor(inverse_frequencies(dim, theta), dtype=torch.float32, device="cpu")
+    return values, TensorMeta.of(values)
+
+
+def _rotary_tables(launcher: Launcher, call: Call) -> Launch:
+    dim, theta, scaling = call.scalars
+    if call.tensors[1] is not None:
+        return launcher(call.tensors, call.outputs, (scaling,))
+    values, meta = _frequencies(dim, theta)
+    launch = launcher((call.tensors[0], meta), call.outputs, (scaling,))
+    return lambda positions, _, cos, sin: launch(positions, values, cos, sin)
+
+
+_gelu = _scalars(lambda call: (call.scalars[0] == "tanh",))
+
+_TABLE: dict[Op, _Prepare] = {
+    ops.silu: _as_given,
+    ops.gelu: _gelu,
+    ops.swiglu: _as_given,
+    ops.geglu: _gelu,
+    ops.add: _as_given,
+    ops.silu_backward: _as_given,
+    ops.gelu_backward: _gelu,
+    ops.swiglu_backward: _as_given,
+    ops.geglu_backward: _gelu,
+    ops.broadcast_backward: _scalars(lambda call: (call["alpha"],)),
+    ops.rms_norm: _as_given,
+    ops.layer_norm: _as_given,
+    ops.add_rms_norm: _as_given,
+    ops.add_layer_norm: _as_given,
+    ops.adaln: _as_given,
+    ops.rms_adaln: _as_given,
+    ops.rms_norm_backward: _as_given,
+    ops.layer_norm_backward: _as_given,
+    ops.adaln_backward: _as_given,
+    ops.rms_adaln_backward: _as_given,
+    ops.rope: _as_given,
+    ops.rope_: _as_given,
+    ops.rms_rope: _as_given,
+    ops.rms_rope_: _as_given,
+    ops.rotary: _as_given,
+    ops.rotary_: _as_given,
+    ops.rms_rope_backward: _as_given,
+    ops.rope_table_backward: _scalars(lambda call: (call["interleaved"], call["offset"])),
+    ops.rotary_tables: _rotary_tables,
+    ops.varlen_positions: _as_given,
+}
+
+
+def table(launcher: Callable[[str], Launcher], priority: int | None = None) -> list[Kernel]:
+    """Return the kernels. `launcher` finds a native kernel by its name."""
+    return [
+        Kernel(
+            op,
+            prepare=functools.partial(prepare, launcher(op.name.removesuffix("_"))),
+            accepts=_ACCEPTS,
+            guarantee=PORTABLE,
+            priority=priority,
+        )
+        for op, prepare in _TABLE.items()
+    ]

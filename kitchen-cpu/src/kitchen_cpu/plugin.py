@@ -1,0 +1,59 @@
+"""The entry point. The native library is loaded only when a CPU tensor is first seen."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+from kitchen.backend import Backend, Kernel, hookimpl
+
+KITCHEN_API = 1
+
+_VARIABLE = "KITCHEN_CPU_ISA"
+
+
+def _forced() -> str:
+    return os.environ.get(_VARIABLE, "").strip().lower()
+
+
+@functools.cache
+def _instruction_set() -> str:
+    from kitchen_cpu import _native
+
+    supported = _native.instruction_sets()
+    if _forced() and _forced() not in supported:
+        raise ValueError(
+            f"{_VARIABLE} is {_forced()!r}, but must be one that this CPU runs:"
+            f" {', '.join(supported)}"
+        )
+    return _forced() or supported[0]
+
+
+def _probe() -> None:
+    from kitchen_cpu.threads import share_torch_threads
+
+    _instruction_set()
+    share_torch_threads()
+
+
+def _kernels() -> list[Kernel]:
+    from kitchen_cpu import _native, kernels
+
+    def launcher(name: str) -> kernels.Launcher:
+        return functools.partial(_native.Launch, _native.find(_instruction_set(), name))
+
+    # Plain C++ is slower than PyTorch, so unless it was asked for it serves only deterministic mode.
+    last_resort = _instruction_set() == "generic" and not _forced()
+    return kernels.table(launcher, priority=-1 if last_resort else None)
+
+
+@hookimpl
+def kitchen_backend() -> Backend:
+    return Backend(
+        "cpu",
+        devices=("cpu",),
+        priority=100,
+        probe=_probe,
+        kernels=_kernels,
+        describe=lambda: f"{_instruction_set()} kernels",
+    )
