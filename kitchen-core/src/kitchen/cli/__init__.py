@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 
 from kitchen._version import __version__
+from kitchen.cli import options
 from kitchen.cli.output import UsageError, unknown
 
 __all__ = ["main"]
@@ -53,6 +54,7 @@ def _run(argv: Sequence[str]) -> int:
     if arguments.command is None:
         parser.print_help()
         return 0
+    options.check_environment()
     return arguments.run(arguments)
 
 

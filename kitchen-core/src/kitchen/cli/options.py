@@ -1,0 +1,80 @@
+"""Reads the values that several commands take, and words a user's mistakes in them."""
+
+import argparse
+from collections.abc import Iterable
+
+import torch
+
+from kitchen.cli.output import UsageError, unknown
+from kitchen.dispatch import modes, registry
+from kitchen.dispatch.meta import dtype_name
+from kitchen.dispatch.op import Op, ops
+
+_ALIASES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+DTYPES = {**_ALIASES, **{dtype_name(dtype): dtype for dtype in _ALIASES.values()}}
+
+
+def names(values: Iterable[str] | None) -> list[str]:
+    """Return the names of an option that may be repeated or hold a comma-separated list."""
+    found = (name.strip() for value in values or () for name in value.split(","))
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def positive(text: str) -> int:
+    """An argparse type for a count."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, but is {text!r}")
+    return int(text)
+
+
+def device(text: str) -> torch.device:
+    """Return a device, which need not be present."""
+    try:
+        return torch.device(text)
+    except RuntimeError:
+        raise UsageError(
+            f"--device is {text!r}, but must be a device that PyTorch knows, such as cpu or cuda:0"
+        ) from None
+
+
+def present_device(text: str) -> torch.device:
+    """Return a device that tensors can be made on."""
+    wanted = device(text)
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    present = ["cpu"]
+    if accelerator is not None:
+        present += [f"{accelerator.type}:{i}" for i in range(torch.accelerator.device_count())]
+    if wanted.type == "cpu":
+        return torch.device("cpu")
+    if f"{wanted.type}:{wanted.index or 0}" not in present:
+        raise UsageError(f"--device is {text!r}, but this machine has only {', '.join(present)}")
+    return wanted
+
+
+def backends(values: Iterable[str] | None) -> tuple[str, ...]:
+    """Return the names of installed backends, or of their kernels."""
+    wanted = names(values)
+    for name in wanted:
+        try:
+            modes.check_backend_name(name)
+        except ValueError:
+            plugins = registry.plugins()
+            kernels = [c.name for plugin in plugins for row in plugin.table().values() for c in row]
+            raise unknown("backend", name, [*kernels, *(p.name for p in plugins)]) from None
+    return tuple(wanted)
+
+
+def op(name: str) -> Op:
+    """Return the op with this name, or the one that a public function of this name spells."""
+    known = {spelling: found for found in ops for spelling in (found.name, *found.functions)}
+    if name not in known:
+        raise unknown("op", name, known)
+    return known[name]
+
+
+def check_environment() -> None:
+    """Refuse a bad `KITCHEN_` variable now. Otherwise the first call of an op would."""
+    try:
+        modes.parse("")
+    except ValueError as error:
+        raise UsageError(str(error)) from None

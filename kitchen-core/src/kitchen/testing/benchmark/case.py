@@ -1,0 +1,147 @@
+"""A workload with its tensors: one piece of work that every contender does the same way."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kitchen.dispatch import modes, registry
+from kitchen.dispatch.meta import TensorMeta
+from kitchen.dispatch.op import Op
+from kitchen.dispatch.tracing import trace
+from kitchen.testing.benchmark.tensors import Tensors
+from kitchen.testing.benchmark.timing import Run
+
+Function = Callable[..., Any]
+
+# Peers round more often than Kitchen. This only catches one that computes something else.
+AGREEMENT = 0.05
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    """Return the tensors of a result or of a list of arguments."""
+    items = value if isinstance(value, tuple | list) else (value,)
+    return [item for item in items if isinstance(item, Tensor)]
+
+
+def describe(arguments: Sequence[Any], options: Mapping[str, Any]) -> str:
+    """Return a call's arguments as `kitchen explain` takes them."""
+
+    def word(value: object) -> str:
+        if not isinstance(value, Tensor):
+            return str(value)
+        strides = "" if value.is_contiguous() else f":{','.join(map(str, value.stride()))}"
+        return f"{TensorMeta.of(value.detach())}{strides}"
+
+    return " ".join([*map(word, arguments), *(f"{k}={word(v)}" for k, v in options.items())])
+
+
+def _sizes(tensors: Iterable[Tensor], known: Iterable[Tensor] = ()) -> list[int]:
+    """Return the bytes of each distinct tensor that is not among `known`."""
+    skipped = {tensor.data_ptr() for tensor in known}
+    distinct = {t.data_ptr(): t for t in tensors if t.data_ptr() not in skipped}
+    return [
+        t.element_size() * math.prod(n for n, step in zip(t.shape, t.stride(), strict=True) if step)
+        for t in distinct.values()
+    ]
+
+
+class Case:
+    """One call, or its backward pass.
+
+    Attributes:
+        function: Kitchen's public function.
+        spellings: The same function in plain PyTorch, by name.
+        translations: See `Workload`.
+        run: Does the work through Kitchen.
+    """
+
+    def __init__(
+        self,
+        function: Function | Op,
+        make: Tensors,
+        arguments: Sequence[Any],
+        options: Mapping[str, Any],
+        gradients: Sequence[int | str],
+        spellings: Mapping[str, Function],
+        translations: Mapping[str, Function],
+    ) -> None:
+        self.op = registry.ops[modes.op_name(function)]
+        self.function: Function = function.call if isinstance(function, Op) else function
+        self.make = make
+        self.arguments = arguments
+        self.options = options
+        self.spellings = spellings
+        self.translations = translations
+        self._leaves = [
+            (options[key] if isinstance(key, str) else arguments[key]).requires_grad_()
+            for key in gradients
+        ]
+        self._grads: list[Tensor] = []
+        self._inputs = tensors_in([*arguments, *options.values()])
+        self._originals = [tensor.clone() for tensor in self._inputs] if self.op.writes else []
+        self._saved: list[Tensor] = []
+        with torch.autograd.graph.saved_tensors_hooks(self._note_saved, lambda tensor: tensor):
+            self.run = self.bind(self.function)
+
+    def _note_saved(self, tensor: Tensor) -> Tensor:
+        self._saved.append(tensor.detach())
+        return self._saved[-1]
+
+    @property
+    def is_backward(self) -> bool:
+        return bool(self._leaves)
+
+    def bind(self, function: Function) -> Run:
+        """Return the call that is timed. For a backward pass, the forward pass runs here, once."""
+        forward = functools.partial(function, *self.arguments, **self.options)
+        if not self.is_backward:
+            return forward
+        outputs = tensors_in(forward())
+        self._grads = self._grads or [
+            torch.empty_like(output).copy_(self.make.normal(*output.shape)) for output in outputs
+        ]
+        return functools.partial(
+            torch.autograd.grad, outputs, self._leaves, self._grads, retain_graph=True
+        )
+
+    def fresh_sizes(self, returned: object) -> list[int]:
+        """Return the bytes of each output that a run had to allocate."""
+        return _sizes(tensors_in(returned), known=[*self._inputs, *self._grads])
+
+    def survey(self) -> None:
+        """Run Kitchen once, to learn its results, its kernels and the least traffic they need."""
+        versions = [tensor._version for tensor in self._inputs]
+        with trace() as records:
+            returned = self.run()
+        self.kernels = tuple(dict.fromkeys(record.kernel for record in records))
+        self.outputs = self.fresh_sizes(returned)
+        read = [*self._grads, *self._saved] if self.is_backward else self._inputs
+        written = [t for t, old in zip(self._inputs, versions, strict=True) if t._version != old]
+        self.bytes_moved = sum(_sizes(read)) + sum(_sizes(written)) + sum(self.outputs)
+        self._expected = [t.clone() for t in self._inputs] if self.op.writes else returned
+
+    def disagreement(self, run: Run) -> str | None:
+        """Run a peer once, and say how its results differ from Kitchen's, if they do."""
+        for tensor, original in zip(self._inputs, self._originals, strict=False):
+            if not torch.equal(tensor, original):
+                tensor.copy_(original)
+        returned = run()
+        found = self._inputs if self.op.writes else tensors_in(returned)
+        expected = tensors_in(self._expected)
+        if [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in expected]:
+            return f"it gives {describe(found, {})}, but Kitchen {describe(expected, {})}"
+        for theirs, ours in zip(found, expected, strict=True):
+            if not torch.equal(theirs, ours) and not _close(theirs, ours):
+                return "its results differ from Kitchen's"
+        return None
+
+
+def _close(theirs: Tensor, ours: Tensor) -> bool:
+    if not ours.is_floating_point():
+        return False
+    difference = torch.linalg.vector_norm(theirs - ours, dtype=torch.float32)
+    return bool(difference <= AGREEMENT * torch.linalg.vector_norm(ours, dtype=torch.float32))

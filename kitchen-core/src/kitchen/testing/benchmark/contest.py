@@ -1,0 +1,72 @@
+"""Enters Kitchen and its peers for one case, and times them together."""
+
+from collections.abc import Iterable, Mapping
+
+from kitchen.testing.benchmark.case import Case
+from kitchen.testing.benchmark.peers import Peer, UnavailableError
+from kitchen.testing.benchmark.results import Figure, Result, summary
+from kitchen.testing.benchmark.settings import Settings
+from kitchen.testing.benchmark.timing import Run, Stopwatch, interleave
+
+#: For each peer, its spellings that run and agree with Kitchen.
+Field = Mapping[str, Mapping[str, Run]]
+
+# A spelling that is this much slower than its peer's best in a short heat misses the final.
+_HEAT_MARGIN = 1.25
+_HEAT_ROUNDS = 3
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, UnavailableError) else summary(error)
+
+
+def enter(case: Case, peers: Iterable[Peer], result: Result) -> Field:
+    """Set up each peer. Whatever goes wrong with one becomes a note in `result`."""
+    field: dict[str, dict[str, Run]] = {}
+    agreed = disagreed = False
+    for peer in peers:
+        try:
+            entries = peer.entries(case)
+        except Exception as error:  # A peer's trouble never ends the run.
+            result.notes[peer.name] = _reason(error)
+            continue
+        for spelling, set_up in entries.items():
+            try:
+                run = set_up()
+                problem = None if peer.yardstick else case.disagreement(run)
+                disagreed |= problem is not None
+            except Exception as error:
+                problem = _reason(error)
+            if problem is None:
+                field.setdefault(peer.name, {})[spelling] = run
+                agreed |= not peer.yardstick
+            else:
+                result.notes[peer.name] = problem
+        if peer.name in field and peer.name in result.notes:
+            result.notes[peer.name] = f"a spelling was left out: {result.notes[peer.name]}"
+    if disagreed and not agreed:
+        result.failed = True
+        result.notes["Kitchen"] = "no peer agrees with its results"
+    return field
+
+
+def race(
+    kitchen: Run, field: Field, stopwatch: Stopwatch, settings: Settings
+) -> tuple[list[float], dict[str, Figure]]:
+    """Return Kitchen's samples, and each peer's figure at its fastest spelling."""
+    finalists: dict[tuple[str, str] | None, Run] = {None: kitchen}
+    for peer, runs in field.items():
+        kept = list(runs)
+        if len(runs) > 1:
+            heat = interleave(runs, stopwatch, rounds=_HEAT_ROUNDS, seconds=0)
+            best = min(map(min, heat.values()))
+            kept = [spelling for spelling in runs if min(heat[spelling]) <= _HEAT_MARGIN * best]
+        finalists.update({(peer, spelling): runs[spelling] for spelling in kept})
+
+    samples = interleave(finalists, stopwatch, rounds=settings.rounds, seconds=settings.seconds)
+    figures: dict[str, Figure] = {}
+    for key in filter(None, samples):
+        peer, figure = key[0], Figure.of(samples[key], key[1] or None)
+        if peer not in figures or figure.value < figures[peer].value:
+            figures[peer] = figure
+    return samples[None], figures

@@ -1,0 +1,45 @@
+"""The machine and the software behind a run's figures."""
+
+import importlib.metadata
+import os
+import platform
+from typing import Any
+
+import torch
+
+from kitchen._version import __version__
+from kitchen.dispatch import modes, registry
+from kitchen.testing.benchmark.settings import Settings
+
+
+def _installed(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def describe(settings: Settings) -> dict[str, Any]:
+    """Return what a reader needs to repeat the run. It names no host and no user."""
+    device = settings.device
+    module = torch.get_device_module(device)
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.processor(),
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "device": str(device),
+        "device_name": module.get_device_name(device) if device.type != "cpu" else None,
+        "guarantee": str(modes.parse(modes.state.mode).guarantee),
+        "versions": {
+            "kitchen": __version__,
+            "torch": str(torch.__version__),
+            "comfy-kitchen": _installed("comfy-kitchen"),
+            "python": platform.python_version(),
+        },
+        "backends": {
+            info.name: {"version": info.version, "description": info.description}
+            for info in registry.backends()
+            if info.available
+        },
+    }

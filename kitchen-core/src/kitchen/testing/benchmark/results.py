@@ -1,0 +1,122 @@
+"""What a run found."""
+
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from kitchen.testing.benchmark.peers import Peer
+from kitchen.testing.benchmark.targets import Status, Target
+
+
+class Figure(NamedTuple):
+    """The median of some samples, their quartiles, and the peer's spelling that gave them."""
+
+    value: float
+    low: float
+    high: float
+    samples: int
+    spelling: str | None = None
+
+    @classmethod
+    def of(cls, samples: Sequence[float], spelling: str | None = None) -> "Figure":
+        if len(samples) == 1:
+            return cls(samples[0], samples[0], samples[0], 1, spelling)
+        low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+        return cls(median, low, high, len(samples), spelling)
+
+
+@dataclass
+class Result:
+    """One row in one dtype.
+
+    Attributes:
+        kitchen: Kitchen's figure, or None if it could not be measured.
+        peers: The figure of each peer that was measured.
+        notes: For each contender that has no figure, or lost a spelling, why.
+        kernels: What served Kitchen's call, according to `kitchen.trace`.
+        failed: Kitchen raised, or no peer agrees with its results.
+    """
+
+    name: str
+    dtype: str | None
+    target: Target
+    unit: Literal["seconds", "bytes"] = "seconds"
+    arguments: str = ""
+    kitchen: Figure | None = None
+    peers: dict[str, Figure] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+    kernels: tuple[str, ...] = ()
+    bytes_moved: int | None = None
+    failed: bool = False
+
+    @property
+    def _figures(self) -> dict[str, float]:
+        return {name: figure.value for name, figure in self.peers.items()}
+
+    @property
+    def status(self) -> Status:
+        if self.failed:
+            return "failed"
+        if self.kitchen is None:
+            return "not judged"
+        return self.target.judge(self.kitchen.value, self._figures)
+
+    @property
+    def missed_peers(self) -> set[str]:
+        """The peers against which a missed target fell short."""
+        if self.kitchen is None or self.status != "missed":
+            return set()
+        return {
+            peer
+            for limit in self.target.limits
+            for peer, value in self._figures.items()
+            if limit.judge(self.kitchen.value, {peer: value}) == "missed"
+        }
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "dtype": self.dtype,
+            "arguments": self.arguments,
+            "kernels": self.kernels,
+            "bytes_moved": self.bytes_moved,
+            "unit": self.unit,
+            "kitchen": self.kitchen and self.kitchen._asdict(),
+            "peers": {name: figure._asdict() for name, figure in self.peers.items()},
+            "notes": self.notes,
+            "target": {
+                "title": self.target.title,
+                "needs": self.target.needs,
+                "limits": [asdict(limit) for limit in self.target.limits],
+            },
+            "status": self.status,
+        }
+
+
+@dataclass(frozen=True)
+class Report:
+    """The results of one run, the machine that gave them, and the peers that were asked."""
+
+    machine: Mapping[str, Any]
+    results: Sequence[Result]
+    peers: Sequence[Peer] = ()
+
+    @property
+    def counts(self) -> Counter[Status]:
+        """How many results have each status."""
+        return Counter(result.status for result in self.results)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "machine": dict(self.machine),
+            "results": [result.as_json() for result in self.results],
+            "counts": dict(self.counts),
+        }
+
+
+def summary(error: BaseException) -> str:
+    """Return an error as one line, for a note."""
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[0]}"

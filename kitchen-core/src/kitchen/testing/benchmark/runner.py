@@ -1,0 +1,72 @@
+"""Runs rows, and gathers their results."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import torch
+
+from kitchen.dispatch import modes
+from kitchen.dispatch.meta import dtype_name
+from kitchen.dispatch.selection import NoKernelError
+from kitchen.testing.benchmark import catalog, machine, targets
+from kitchen.testing.benchmark.memory import MemoryWorkload
+from kitchen.testing.benchmark.peers import UnavailableError
+from kitchen.testing.benchmark.results import Report, Result, summary
+from kitchen.testing.benchmark.settings import QUICK, Settings
+from kitchen.testing.benchmark.workload import Row
+
+Advance = Callable[[str], None]
+
+
+def steps(rows: Sequence[Row], settings: Settings) -> list[tuple[Row, torch.dtype]]:
+    """Return each row with each dtype that it runs in."""
+    pairs = [
+        (row, dtype)
+        for index, dtype in enumerate(settings.dtypes)
+        for row in rows
+        if row.has_dtype or index == 0
+    ]
+    # Memory comes first, while no kernel holds scratch from an earlier row.
+    return sorted(pairs, key=lambda pair: not isinstance(pair[0], MemoryWorkload))
+
+
+def _measure(row: Row, dtype: torch.dtype, settings: Settings) -> Result:
+    target = row.target.on(settings.device, dtype)
+    result = Result(row.name, dtype_name(dtype) if row.has_dtype else None, target)
+    try:
+        result.arguments = row.describe(dtype)
+        row.measure(dtype, settings, result)
+    except UnavailableError as error:
+        result.notes["Kitchen"] = str(error)
+    except NoKernelError:
+        result.notes["Kitchen"] = "no allowed kernel serves the call; `kitchen explain` says why"
+    except Exception as error:  # The row fails, and the others go on.
+        result.notes["Kitchen"], result.failed = summary(error), True
+    return result
+
+
+def run(rows: Sequence[Row], settings: Settings, advance: Advance = lambda name: None) -> Report:
+    """Measure the rows. `advance` gets the name of each of the `steps` as it starts.
+
+    Unless the peer `compile` is left out, this empties torch.compile's caches in memory.
+    """
+    results = []
+    with contextlib.ExitStack() as stack:
+        if settings.backends:
+            stack.enter_context(modes.use(*settings.backends))
+        if settings.threads is not None:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(settings.threads)
+        stack.enter_context(torch.enable_grad())
+        described = machine.describe(settings)
+        for row, dtype in steps(rows, settings):
+            advance(row.name)
+            results.append(_measure(row, dtype, settings))
+    results.sort(key=lambda result: targets.rank(result.target))
+    peers = {peer.name: peer for row in rows for peer in row.peers}
+    return Report(described, results, [p for p in peers.values() if p.name not in settings.without])
+
+
+def quick(advance: Advance = lambda name: None) -> Report:
+    """Measure the rows of `select(headline=True)`, briefly and without torch.compile."""
+    return run(catalog.select(headline=True), QUICK, advance)

@@ -1,0 +1,33 @@
+"""What a user chooses about a run."""
+
+from dataclasses import dataclass
+
+import torch
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to run the rows.
+
+    Attributes:
+        dtypes: Each row runs once for each.
+        device: Where the tensors live.
+        backends: Allow only these, as `kitchen.use` does. Empty leaves the choice to Kitchen.
+        threads: PyTorch's thread count during the run. None keeps it.
+        without: The names of peers to leave out.
+        rounds: The least number of samples of each contender.
+        seconds: A row takes more samples until it has spent this long on them.
+    """
+
+    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,)
+    device: torch.device = _CPU
+    backends: tuple[str, ...] = ()
+    threads: int | None = None
+    without: frozenset[str] = frozenset()
+    rounds: int = 9
+    seconds: float = 0.5
+
+
+QUICK = Settings(without=frozenset({"compile"}), rounds=5, seconds=0.3)

@@ -1,0 +1,167 @@
+"""Workloads: the rows that time one call of a public function."""
+
+import collections
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from kitchen.dispatch import plan
+from kitchen.dispatch.op import Op
+from kitchen.dispatch.tracing import trace
+from kitchen.testing.benchmark import contest, targets
+from kitchen.testing.benchmark.case import Case, Function, describe
+from kitchen.testing.benchmark.peers import COMFY, STANDARD, TINY_ADD, Peer
+from kitchen.testing.benchmark.results import Figure, Result
+from kitchen.testing.benchmark.settings import Settings
+from kitchen.testing.benchmark.tensors import Shape, Tensors
+from kitchen.testing.benchmark.timing import Run, wall_clock
+
+Arguments = Callable[[Tensors, Shape], Sequence[Any]]
+Options = Mapping[str, Any]
+
+TINY_SHAPE = (1, 1, 2, 64)
+
+
+class Row(Protocol):
+    """One line of the report. `Workload` describes the attributes."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def target(self) -> targets.Target: ...
+    @property
+    def peers(self) -> tuple[Peer, ...]: ...
+    @property
+    def headline(self) -> bool: ...
+    @property
+    def has_dtype(self) -> bool: ...
+
+    def describe(self, dtype: torch.dtype) -> str:
+        """Say what it runs, and run nothing."""
+
+    def measure(self, dtype: torch.dtype, settings: Settings, result: Result) -> None:
+        """Fill in `result`."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One call to time.
+
+    Attributes:
+        function: The public function, or an op that has none.
+        label: Tells this row from the function's others.
+        shape: Handed to `arguments`, usually as the shape of the first tensor.
+        arguments: Makes the positional arguments.
+        spellings: The function in plain PyTorch, with the same arguments, in each way that may be
+            the fastest, eager or compiled.
+        options: Keyword arguments, or a function that makes them.
+        gradients: Time the backward pass, for the arguments with these positions or names.
+        target: What it must reach.
+        peers: What it is timed against.
+        translations: For a library that has the function in another form, by the peer's name.
+            Takes the library's module and the arguments, and returns the call to time.
+        headline: It is one of the few rows of a quick run.
+        has_dtype: False if the run's dtype does not change it, so that it runs only once.
+    """
+
+    function: Function | Op
+    label: str
+    shape: Shape
+    arguments: Arguments
+    spellings: Mapping[str, Function] = field(default_factory=dict)
+    _: KW_ONLY
+    options: Options | Callable[[Tensors], Options] = field(default_factory=dict)
+    gradients: tuple[int | str, ...] = ()
+    target: targets.Target = targets.NO_SLOWER
+    peers: tuple[Peer, ...] = STANDARD
+    translations: Mapping[str, Function] = field(default_factory=dict)
+    headline: bool = False
+    has_dtype: bool = True
+
+    @property
+    def name(self) -> str:
+        function = self.function.name if isinstance(self.function, Op) else self.function.__name__
+        return f"{function} {self.label}{' backward' if self.gradients else ''}"
+
+    def _options(self, make: Tensors) -> Options:
+        return self.options(make) if callable(self.options) else self.options
+
+    def describe(self, dtype: torch.dtype) -> str:
+        make = Tensors(dtype, torch.device("meta"))
+        return describe(self.arguments(make, self.shape), self._options(make))
+
+    def case(self, make: Tensors, shape: Shape) -> Case:
+        """Make the tensors."""
+        return Case(
+            self.function,
+            make,
+            self.arguments(make, shape),
+            self._options(make),
+            self.gradients,
+            self.spellings,
+            self.translations,
+        )
+
+    def timed(self, case: Case) -> tuple[Run, int]:
+        """Return Kitchen's run, and how many calls it makes."""
+        return case.run, 1
+
+    def measure(self, dtype: torch.dtype, settings: Settings, result: Result) -> None:
+        case = self.case(Tensors(dtype, settings.device), self.shape)
+        case.survey()
+        result.kernels, result.bytes_moved = case.kernels, case.bytes_moved
+        peers = [peer for peer in self.peers if peer.name not in settings.without]
+        entered = contest.enter(case, peers, result)
+        run, calls = self.timed(case)
+        samples, result.peers = contest.race(run, entered, wall_clock(settings.device), settings)
+        result.kitchen = Figure.of([sample / calls for sample in samples])
+
+
+class _NewShapes(Workload):
+    """Goes round more tiny shapes than the dispatcher remembers, so that every call misses."""
+
+    def describe(self, dtype: torch.dtype) -> str:
+        return f"like {super().describe(dtype)}"
+
+    def timed(self, case: Case) -> tuple[Run, int]:
+        sizes = range(1, 5)
+        shapes = ((1, a, b, w) for w in itertools.count(2, 2) for a in sizes for b in sizes)
+        calls = [
+            self.arguments(case.make, shape)
+            for shape in itertools.islice(shapes, 2 * plan.MAX_PLANS)
+        ]
+
+        def run() -> None:
+            collections.deque(itertools.starmap(case.function, calls), maxlen=0)
+
+        run()
+        with trace() as records:
+            run()
+            run()
+        # A hit reuses its plan's description of the call, and a miss makes a new one.
+        if len({id(record.call) for record in records}) < len(records):
+            raise RuntimeError("some calls hit the dispatcher's cache, so their shape is not new")
+        return run, len(calls)
+
+
+def overhead(function: Function, arguments: Arguments) -> list[Workload]:
+    """Return the rows for the cost of a whole call: with one tiny shape, and with ever new ones.
+
+    `arguments` gets shapes of four axes, of which the last is even.
+    """
+    return [
+        Workload(
+            function, "tiny", TINY_SHAPE, arguments, target=targets.TINY, peers=(COMFY, TINY_ADD)
+        ),
+        _NewShapes(
+            function,
+            "new shape",
+            TINY_SHAPE,
+            arguments,
+            target=targets.NEW_SHAPE,
+            peers=(TINY_ADD,),
+        ),
+    ]
