@@ -13,8 +13,7 @@ KITCHEN_API = 1
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    with torch.autocast(x.device.type, enabled=False):  # Autocast would return fp32.
-        return functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
+    return functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
 def silu(x: Tensor) -> Tensor:

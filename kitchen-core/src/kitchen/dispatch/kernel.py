@@ -80,6 +80,12 @@ class Kernel:
             raise TypeError(f"{owner} needs exactly one of `function` and `prepare`")
         if not isinstance(self.accepts, Predicate):
             raise TypeError(f"`accepts` of {owner} must be a Predicate, but is {self.accepts!r}")
+        tensors = [parameter.name for parameter in self.op.signature.tensors]
+        for name in self.accepts.tensors:
+            if name not in tensors:
+                raise TypeError(
+                    f"`accepts` of {owner} names `{name}`, but the tensors are {', '.join(tensors)}"
+                )
         if not isinstance(self.guarantee, Guarantee):
             raise TypeError(
                 f"`guarantee` of {owner} must be INVARIANT or PORTABLE, but is {self.guarantee!r}"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from kitchen.dispatch import modes, plan
 from kitchen.dispatch.call import Call
@@ -78,6 +79,7 @@ def register(op: Op) -> Any:
     qualified = f"kitchen::{op.name}"
 
     def implementation(*arguments: Any) -> Any:
+        _refuse_tangents(op, arguments)  # An exported graph comes straight here.
         return plan.run(op, arguments[:-1], modes.joined(modes.state.mode, arguments[-1]))
 
     def fake(*arguments: Any) -> Any:
@@ -139,6 +141,16 @@ def _autograd_functions(op: Op) -> tuple[Callable[..., None], Callable[..., Any]
     return keep, backward
 
 
+def _refuse_tangents(op: Op, arguments: tuple[Any, ...]) -> None:
+    """PyTorch would drop a tangent without a word, which reads as a derivative of zero."""
+    if forward_ad._current_level >= 0:
+        for parameter, value in zip(op.signature.tensors, arguments, strict=False):
+            if value is not None and forward_ad.unpack_dual(value).tangent is not None:
+                raise NotImplementedError(
+                    f"`{parameter.name}` has a tangent, but Kitchen has no forward-mode derivatives"
+                )
+
+
 def call_through_torch(op: Op, *arguments: Any) -> Any:
     """Call the torch.library op, after refusing what PyTorch would mishandle or word badly."""
     tensors = []
@@ -160,10 +172,11 @@ def call_through_torch(op: Op, *arguments: Any) -> Any:
                     f"`{name}` needs a gradient, but an in-place op is inference-only: call the"
                     " form without the trailing underscore, or use torch.no_grad()"
                 )
-    if forward_ad._current_level >= 0:
-        for name, tensor in tensors:
-            if forward_ad.unpack_dual(tensor).tangent is not None:
-                raise NotImplementedError(
-                    f"`{name}` has a tangent, but Kitchen has no forward-mode derivatives"
-                )
+    for index in op.signature.written:
+        if arguments[index] is not None and not is_dynamo_compiling() and arguments[index].is_neg():
+            raise ValueError(
+                f"`{op.signature.names[index]}` is a lazily negated view, but a target must hold"
+                " its own values: call resolve_neg() on it"
+            )
+    _refuse_tangents(op, arguments)
     return op.torch_op(*arguments, modes.state.mode)

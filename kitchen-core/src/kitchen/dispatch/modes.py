@@ -14,12 +14,14 @@ Exported graphs hold these strings, so a clause must keep its meaning.
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 from torch.compiler import is_dynamo_compiling
+from torch.utils._contextlib import context_decorator
 
 from kitchen.dispatch import checkpointing, registry
 from kitchen.dispatch.kernel import Guarantee
@@ -59,9 +61,18 @@ class Block:
         state.outer = state.outer[:-1]
 
     def __call__(self, function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+        clauses = self.clauses
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(
+                f"`function` is the async {function.__qualname__}, but a mode belongs to a thread:"
+                " put a `with` block round code that does not await"
+            )
+        if inspect.isgeneratorfunction(function):  # The mode must hold only while it runs.
+            return context_decorator(lambda: Block(clauses), function)
+
         @functools.wraps(function)
         def in_block(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-            with self:
+            with Block(clauses):  # Dynamo enters only a block that was made in the frame.
                 return function(*args, **kwargs)
 
         return in_block
@@ -113,7 +124,7 @@ def use(
     """
     narrowed = None
     if ops is not None:
-        single = isinstance(ops, str) or callable(ops)
+        single = isinstance(ops, str) or not isinstance(ops, Iterable)
         narrowed = (ops,) if single else tuple(ops)  # type: ignore[arg-type]
     return Block(_use_clause(backends, bool(fallback), narrowed))
 

@@ -21,13 +21,14 @@ if TYPE_CHECKING:
 # a shape that is still in use one more miss.
 MAX_PLANS = 512
 
-#: Takes a shape, strides and a dtype, and returns an uninitialised tensor.
+#: Takes a shape and strides, as plain tuples, and a dtype, and returns an uninitialised tensor.
 Allocator = Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]
 
 #: Takes the tensor arguments of a call, and returns its results.
 Runner = Callable[..., Any]
 
 _CPU = torch.device("cpu")
+_PLAIN = (Tensor, torch.nn.Parameter, type(None))
 _new_tuple = tuple.__new__
 
 
@@ -69,10 +70,16 @@ def make_plan(op: Op, key: tuple[Any, ...]) -> Plan:
     return plan
 
 
+def _unwrapped(tensor: Tensor) -> Tensor:
+    """Return a plain view of a subclass that left the call to us, and so holds real memory."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.as_subclass(Tensor)
+
+
 def run(op: Op, arguments: Sequence[Any], mode: str) -> Any:
     """Run an op on tensors that hold real memory."""
     count = op.signature.tensor_count
-    tensors = arguments[:count]
+    tensors = [t if type(t) in _PLAIN else _unwrapped(t) for t in arguments[:count]]
     metas = [None if tensor is None else TensorMeta.of(tensor) for tensor in tensors]
     scalars = [tuple(value) if type(value) is list else value for value in arguments[count:]]
     key = (mode, torch.are_deterministic_algorithms_enabled(), *metas, *scalars)
@@ -116,7 +123,7 @@ def _allocating(call: Call, candidate: Candidate, launch: Runner, allocate: Allo
     outputs = call.outputs
 
     if len(outputs) == 1 and outputs[0] is not None and not call.op.signature.returns_tuple:
-        shape, strides, dtype = outputs[0][:3]
+        shape, strides, dtype = tuple(outputs[0][0]), outputs[0][1], outputs[0][2]
 
         def run_one(*tensors: Tensor | None) -> Tensor:
             result = allocate(shape, strides, dtype)
@@ -129,10 +136,12 @@ def _allocating(call: Call, candidate: Candidate, launch: Runner, allocate: Allo
 
         return run_one
 
+    layouts = [meta and (tuple(meta[0]), meta[1], meta[2]) for meta in outputs]
+
     def run_many(*tensors: Tensor | None) -> tuple[Tensor | None, ...] | None:
         results: tuple[Tensor | None, ...] = ()
-        for meta in outputs:
-            results += (None if meta is None else allocate(meta[0], meta[1], meta[2]),)
+        for layout in layouts:
+            results += (layout and allocate(*layout),)
         try:
             launch(*tensors, *results)
         except Exception as error:
@@ -169,7 +178,7 @@ def _returning(call: Call, candidate: Candidate, allocate: Allocator) -> Runner:
                 )
             )
             if storage in taken or result.storage_offset() or not same_layout:
-                return allocate(*meta[:3]).copy_(result)
+                return allocate(tuple(meta.shape), meta.strides, meta.dtype).copy_(result)
             result = result.as_strided(meta.shape, meta.strides)
         taken.append(storage)
         # A view would refuse in-place writes once autograd has seen it leave the op.
@@ -177,7 +186,11 @@ def _returning(call: Call, candidate: Candidate, allocate: Allocator) -> Runner:
 
     def run_function(*tensors: Tensor | None) -> Any:
         try:
-            results = function(*tensors, *scalars)
+            if torch._C._is_any_autocast_enabled():  # The spec alone decides on dtypes.
+                with torch._C._DisableAutocast():
+                    results = function(*tensors, *scalars)
+            else:
+                results = function(*tensors, *scalars)
             if not outputs:
                 return None
             taken = [t.untyped_storage().data_ptr() for t in tensors if t is not None]
@@ -196,6 +209,12 @@ def _in_place(call: Call, runner: Runner, check_writes: Callable[[Any], None]) -
 
     def run_in_place(*tensors: Tensor) -> None:
         check_writes(tensors)
+        for index in written:
+            if tensors[index].is_inference() and not torch.is_inference_mode_enabled():
+                raise RuntimeError(
+                    f"`{call.op.signature.names[index]}` is an inference tensor, which can be"
+                    " written only under torch.inference_mode()"
+                )
         torch._C._increment_version([tensors[index] for index in written])
         runner(*tensors)
 

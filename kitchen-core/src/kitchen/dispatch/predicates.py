@@ -14,16 +14,24 @@ class Predicate:
     """A limit on the calls that a kernel serves. Join several with `&`.
 
     `decline(call)` returns None to accept, or a reason that a user can act on. It sees metadata
-    only, and its answer is cached. `description` stands in the capability table.
+    only, and its answer is cached. `description` stands in the capability table. `tensors` names
+    the arguments that it reads, so that a kernel for an op without them is refused at once.
     """
 
-    def __init__(self, description: str, decline: Callable[[Call], str | None]) -> None:
+    def __init__(
+        self, description: str, decline: Callable[[Call], str | None], tensors: tuple[str, ...] = ()
+    ) -> None:
         self.description = description
+        self.tensors = tensors
         self.decline = decline
 
     def __and__(self, other: Predicate) -> Predicate:
         first, second = self.decline, other.decline
-        return Predicate(f"{self}; {other}", lambda call: first(call) or second(call))
+        return Predicate(
+            f"{self}; {other}",
+            lambda call: first(call) or second(call),
+            self.tensors + other.tensors,
+        )
 
     def __repr__(self) -> str:
         return self.description
@@ -49,7 +57,7 @@ def _each(
                 return f"{name} {reason}"
         return None
 
-    return Predicate(f"{', '.join(names)}: {limit}" if names else limit, decline)
+    return Predicate(f"{', '.join(names)}: {limit}" if names else limit, decline, names)
 
 
 def dtypes(*names: str, among: Iterable[torch.dtype]) -> Predicate:
@@ -81,7 +89,7 @@ def same_dtype(*names: str) -> Predicate:
                 return f"{name} is {came}, not {needed} like {first_name}"
         return None
 
-    return Predicate(f"{', '.join(names)}: one dtype" if names else "one dtype", decline)
+    return Predicate(f"{', '.join(names)}: one dtype" if names else "one dtype", decline, names)
 
 
 def max_rank(*names: str, rank: int) -> Predicate:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -179,8 +180,6 @@ def plugins() -> list[Plugin]:
 
 
 def _discover() -> None:
-    import functools
-
     import importlib_metadata
 
     from kitchen import _version
@@ -214,6 +213,8 @@ def _attach(plugin: Plugin, hooks: Any) -> None:
             f"its KITCHEN_API is {built_for!r}, but this core has plugin API {API_VERSION};"
             " install versions that match"
         )
+    if not isinstance(hooks, Hashable):
+        raise TypeError(f"a plugin must be a module or a hashable object, but is {hooks!r}")
     if any(other.name == plugin.name for other in _plugins):
         raise ValueError(f"another plugin is already named {plugin.name!r}")
     pluggy_manager = manager()

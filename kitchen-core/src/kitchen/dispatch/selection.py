@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -61,51 +62,46 @@ class Route:
         self._plugins = [plugin for plugin in registry.plugins() if plugin.serves(device_type)]
         self.rejected: list[Verdict] = []
         self.guarantee = self._mode.guarantee
+        self._named, self._strict = self._read_overrides()
 
         offered = [c for plugin in self._plugins for c in plugin.table().get(op, ())]
-        offered.sort(key=lambda candidate: -candidate.priority)
-        ranks = self._rank_by_overrides(offered)
-        self.candidates = sorted(ranks, key=ranks.__getitem__)
+        offered.sort(key=lambda candidate: (self._rank(candidate), -candidate.priority))
+        self.candidates = offered
         self._note_missing(offered)
+        self._keep(self._allows, f"only {', '.join(self._named)} may be used")
+        self._keep(lambda c: c.guarantee >= self.guarantee, f"it is not {self.guarantee}")
 
-        if self.guarantee:
-            self._keep(
-                [c for c in self.candidates if c.guarantee >= self.guarantee],
-                f"it is not {self.guarantee}",
-            )
-        invariant = [candidate for candidate in self.candidates if candidate.guarantee]
         self.preferred: list[Candidate] = []
-        if invariant and (self.guarantee or prefer_invariant):
-            order = self._family_order(invariant, ranks)
-            agreeing = [candidate for candidate in invariant if candidate.order == order]
-            if self.guarantee:
-                self._keep(agreeing, f"the order {order} serves the {op.family} family")
-            else:
-                # What the user asked for by name still comes first.
-                self.candidates.sort(key=lambda c: (ranks[c], c not in agreeing))
-                self.preferred = agreeing
+        if self.guarantee and self.candidates:
+            order = self._best_order(self._family())
+            self._keep(
+                lambda c: c.order == order, f"the order {order} serves the {op.family} family"
+            )
+        elif prefer_invariant and (orders := {c.order for c in self.candidates if c.guarantee}):
+            order = self._best_order([c for c in self._family() if c.order in orders])
+            self.preferred = [c for c in self.candidates if c.guarantee and c.order == order]
+            # What the user asked for by name still comes first.
+            self.candidates.sort(key=lambda c: (self._rank(c), c not in self.preferred))
         self.hook = registry.manager().hook.kitchen_select
         self.has_hooks = bool(self.hook.get_hookimpls())
 
-    def _rank_by_overrides(self, offered: list[Candidate]) -> dict[Candidate, int]:
-        """Return the kernels that `use` allows. Those that it does not name share the last rank."""
+    def _read_overrides(self) -> tuple[list[str], bool]:
+        """Return the names that `use` blocks give, innermost first, and whether only those serve."""
         named: list[str] = []
-        strict = False
         for override in reversed(self._mode.overrides):
             if self._binds(override):
                 named += override.backends
-                strict = not override.fallback
-                if strict:
-                    break
-        self._named = named
-        ranks = {}
-        for candidate in offered:
-            places = [i for i, n in enumerate(named) if n in (candidate.backend, candidate.name)]
-            if places or not strict:
-                ranks[candidate] = min(places, default=len(named))
-            else:
-                self._exclude(candidate, f"only {', '.join(named)} may be used")
-        return ranks
+                if not override.fallback:
+                    return named, True
+        return named, False
+
+    def _rank(self, candidate: Candidate) -> int:
+        """Return a kernel's place among the named ones. Those not named share the last."""
+        names = (candidate.backend, candidate.name)
+        return next((i for i, name in enumerate(self._named) if name in names), len(self._named))
+
+    def _allows(self, candidate: Candidate) -> bool:
+        return not self._strict or self._rank(candidate) < len(self._named)
 
     def _binds(self, override: modes.Override) -> bool:
         if override.ops and not {self._op.name, self._mode.backward_of} & set(override.ops):
@@ -129,35 +125,37 @@ class Route:
                 reason = lacking if backend in installed else "it is not installed"
                 self.rejected.append(Verdict(backend, name, "unavailable", reason))
 
-    def _family_order(self, invariant: list[Candidate], ranks: dict[Candidate, int]) -> str:
-        """Pick the order of arithmetic, in a way that gives one answer for the op's whole family.
+    def _family(self) -> list[Candidate]:
+        """Return the deterministic kernels that the mode allows, for every op of the family."""
+        return [
+            candidate
+            for plugin in self._plugins
+            for op, row in plugin.table().items()
+            if op.family == self._op.family
+            for candidate in row
+            if candidate.guarantee >= max(self.guarantee, Guarantee.INVARIANT)
+            and self._allows(candidate)
+        ]
 
-        After the user's wishes, the order with the most ops of the family wins, so that a backend
-        with one fast kernel cannot split forward from backward. Then priority decides.
+    def _best_order(self, family: list[Candidate]) -> str:
+        """Pick an order of arithmetic, with no regard to the op, so that all of a family agree.
+
+        After the user's wishes, the order with the most ops wins, so that a backend with one fast
+        kernel does not leave the rest of the family unserved. Then priority decides.
         """
-        members: dict[str, list[Candidate]] = {}
-        for plugin in self._plugins:
-            for op, row in plugin.table().items():
-                for candidate in row if op.family == self._op.family else ():
-                    if candidate.guarantee:
-                        members.setdefault(candidate.order, []).append(candidate)
 
-        def merit(candidate: Candidate) -> tuple[int, int, int, str]:
-            family = members[candidate.order]
-            ops = {member.kernel.op for member in family}
-            priority = max(member.priority for member in family)
-            return ranks[candidate], -len(ops), -priority, candidate.order
+        def merit(order: str) -> tuple[int, int, int, str]:
+            members = [candidate for candidate in family if candidate.order == order]
+            ops = {member.kernel.op for member in members}
+            priority = max(member.priority for member in members)
+            return min(map(self._rank, members)), -len(ops), -priority, order
 
-        return min(invariant, key=merit).order
+        return min({candidate.order for candidate in family}, key=merit)
 
-    def _keep(self, kept: list[Candidate], reason: str) -> None:
-        for candidate in self.candidates:
-            if candidate not in kept:
-                self._exclude(candidate, reason)
-        self.candidates = kept
-
-    def _exclude(self, candidate: Candidate, reason: str) -> None:
-        self.rejected.append(Verdict(candidate.backend, candidate.name, "excluded", reason))
+    def _keep(self, test: Callable[[Candidate], bool], otherwise: str) -> None:
+        excluded = [candidate for candidate in self.candidates if not test(candidate)]
+        self.rejected += [Verdict(c.backend, c.name, "excluded", otherwise) for c in excluded]
+        self.candidates = [candidate for candidate in self.candidates if test(candidate)]
 
     def choose(self, call: Call) -> Candidate | None:
         """Return the kernel for a call, or None if all decline."""
@@ -192,7 +190,7 @@ class Route:
 
     def failure(self, call: Call) -> NoKernelError:
         message = f"no kernel can serve {self.explain(call)}"
-        if self.guarantee is not Guarantee.NONE and not self.candidates and not self._named:
+        if self.guarantee is not Guarantee.NONE and not self._named and not self._family():
             message += (
                 f"\nInstall a backend with {self.guarantee} kernels for {call.device.type} tensors"
                 f" (one named like kitchen-{call.device.type}), or leave deterministic mode."

@@ -54,8 +54,8 @@ def make(_op, _plans, _parameters, _spelling):
             raise
     return call
 """
-_CONVERSION = "if type({0}) is not _parameters[{1}].type: {0} = _parameters[{1}].convert({0})"
-_SUBCLASS = "type({0}) is not _Tensor and type({0}) is not _Parameter"
+_CONVERSION = "if _type({0}) is not _parameters[{1}].type: {0} = _parameters[{1}].convert({0})"
+_SUBCLASS = "_type({0}) is not _Tensor and _type({0}) is not _Parameter"
 _GRADIENT = "{0}.requires_grad"
 # Meta, empty and lazily zero tensors have no address, and a lazy negation is not in the memory.
 _ADDRESS = "(_at_{0} := {0}.data_ptr()) and not {0}.is_neg()"
@@ -69,6 +69,7 @@ def respell(error: Exception, spelling: Mapping[str, str]) -> None:
         error.args = (respelled,)
 
 
+_type = type  # An op may have a parameter of this name.
 _Tensor = torch.Tensor
 _Parameter = torch.nn.Parameter
 _ALIGNMENT = meta.ALIGNMENT
