@@ -1,0 +1,38 @@
+# Every target does its own set-up, in .venv (tox) and .tox (the environments of tox.ini).
+# It needs Python 3.11 or later and a C++ compiler.
+
+PYTHON ?= python3
+TOX := .venv/bin/tox
+
+.PHONY: help env demo test test-all format clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
+
+$(TOX):
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet tox
+
+env: $(TOX) ## Set up .tox/cpu with both packages, and compile the C++ that changed
+	@echo "Setting up. The first time, this installs torch and compiles the kernels."
+	@$(TOX) run --quiet -e cpu --override testenv:cpu.commands=
+
+demo: env ## Run a language model through Kitchen, and time the kernels
+	@.tox/cpu/bin/kitchen demo
+
+test: $(TOX) ## Run every check that needs no further tool
+	@$(TOX) run; status=$$?; \
+	echo "Left out, for make test-all:" $$($(TOX) list --no-desc -m extended); \
+	exit $$status
+
+test-all: $(TOX) ## Also run the slow checks, and those that need qemu or sanitizers
+	$(TOX) run -e ALL
+
+format: $(TOX) ## Format the Python and the C++
+	$(TOX) run -e lint --notest
+	.tox/lint/bin/ruff check --select I --fix .
+	.tox/lint/bin/ruff format .
+	git ls-files -z -co --exclude-standard '*.h' '*.hpp' '*.cpp' | xargs -0 .tox/lint/bin/clang-format -i
+
+clean: ## Remove the environments
+	rm -rf .venv .tox
