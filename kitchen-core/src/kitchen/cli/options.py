@@ -1,6 +1,7 @@
 """Reads the values that several commands take, and words a user's mistakes in them."""
 
 import argparse
+import warnings
 from collections.abc import Iterable
 
 import torch
@@ -64,16 +65,21 @@ def backends(values: Iterable[str] | None) -> tuple[str, ...]:
     return tuple(wanted)
 
 
-def op(name: str) -> Op:
+def op(name: str, other_names: Iterable[str] = ()) -> Op:
     """Return the op with this name, or the one that a public function of this name spells."""
     known = {spelling: found for found in ops for spelling in (found.name, *found.functions)}
     if name not in known:
-        raise unknown("op", name, known)
+        raise unknown("op", name, [*known, *other_names])
     return known[name]
 
 
 def check_environment() -> None:
     """Refuse a bad `KITCHEN_` variable now. Otherwise the first call of an op would."""
+    installed = [plugin.name for plugin in registry.plugins()]
+    for name in registry.names_in("KITCHEN_DISABLE"):
+        # One setting may serve several machines, so a name that is not installed is no error.
+        if name not in installed:
+            warnings.warn(f"KITCHEN_DISABLE: {unknown('plugin', name, installed)}", stacklevel=1)
     try:
         modes.parse("")
     except ValueError as error:

@@ -89,8 +89,10 @@ def heading(report: Report) -> list[str]:
     device = f"{machine['device_name']} with " if machine["device_name"] else ""
     versions = ", ".join(f"{name} {found}" for name, found in machine["versions"].items() if found)
     served = {kernel.partition(".")[0] for result in report.results for kernel in result.kernels}
+    load = "" if machine["load"] is None else f", load at the start: {machine['load']}"
+    mode = "" if machine["guarantee"] == "none" else f", deterministic: {machine['guarantee']}"
     return [
-        f"{device}{machine['cpu']}, {machine['system']}, threads: {machine['threads']}",
+        f"{device}{machine['cpu']}, {machine['system']}, threads: {machine['threads']}{load}{mode}",
         versions,
         *(
             f"backend {name}: {backend['description']}"
