@@ -54,6 +54,7 @@ class Accuracy:
         exact: Returns the exact results, differentiably. It defaults to the op's reference, and
             is needed only where the op's definition names a rounding on the way.
         floor: An absolute error that is always allowed, for underflow.
+        nan_for_infinity: A result may be NaN where the exact one is infinite.
     """
 
     forward: float
@@ -63,6 +64,7 @@ class Accuracy:
     gradient_terms: Callable[..., Mapping[str, Tensor | None]] | None = None
     exact: Callable[[Arguments], Results] | None = None
     floor: float = 2.0**-126
+    nan_for_infinity: bool = False
 
 
 def ulp(values: Tensor, dtype: torch.dtype) -> Tensor:

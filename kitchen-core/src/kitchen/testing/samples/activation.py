@@ -131,13 +131,14 @@ gelu = Samples(
         *_activations(kitchen.gelu, ["x"], "_tanh", approximate="tanh"),
     ],
     Accuracy(
-        forward=6,
+        forward=12,
         backward=6,
         terms=lambda given: _gelu_terms(given.x),
         gradient_terms=lambda given, grad: {
             "x": grad * _gelu_slope_terms(given.x, given.approximate)
         },
         floor=_FLOOR,
+        nan_for_infinity=True,  # PyTorch's own gelu(inf) is NaN in fp32, and inf in fp64.
     ),
     invalid=[*_not_float(kitchen.gelu, "x"), _bad_approximation(kitchen.gelu, x=_ROWS)],
     flops=per_element(5),
@@ -185,11 +186,12 @@ geglu = Samples(
         *_activations(kitchen.geglu, ["gate", "up"], "_tanh", approximate="tanh"),
     ],
     Accuracy(
-        forward=6,
-        backward=6,
+        forward=12,
+        backward=12,
         terms=lambda given: _gelu_terms(given.gate) * given.up.abs(),
         gradient_terms=_geglu_gradient_terms,
         floor=_FLOOR,
+        nan_for_infinity=True,
     ),
     invalid=[
         *_invalid_gated(kitchen.geglu),

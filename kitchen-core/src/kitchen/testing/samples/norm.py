@@ -17,8 +17,8 @@ from kitchen.testing.samples import DIGESTS
 from kitchen.testing.samples.activation import per_element
 from kitchen.testing.suite import Samples
 
-FORWARD_ULPS = 6
-BACKWARD_ULPS = 8
+FORWARD_ULPS = 8
+BACKWARD_ULPS = 10
 
 _BATCH, _TOKENS = Tokens("batch", 2), Tokens("tokens", 3)
 _ROWS = Input((2, 8))

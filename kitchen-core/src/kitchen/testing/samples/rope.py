@@ -294,8 +294,8 @@ rms_rope = Samples(
         _sample(_QUIET, kitchen.rms_rope, "_large_eps", epsilon=1e-3),
     ],
     Accuracy(
-        forward=FORWARD_ULPS + 2,
-        backward=BACKWARD_ULPS + 2,
+        forward=FORWARD_ULPS,
+        backward=BACKWARD_ULPS,
         terms=_rms_rope_terms,
         gradient_terms=_rms_rope_gradient_terms,
         exact=_rms_rope_exact,

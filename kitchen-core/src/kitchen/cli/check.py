@@ -1,0 +1,124 @@
+"""`kitchen check` runs the conformance kit."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import functools
+import shlex
+from typing import TYPE_CHECKING
+
+from rich.table import Column
+from rich.text import Text
+
+from kitchen.cli.output import UsageError, console, new_table, print_json, progress
+
+if TYPE_CHECKING:
+    from kitchen.testing import Report
+
+HELP = "hold backends to the specs: values, gradients, memory and guarantees"
+
+# One fault usually fails many cases of a check. `--json` has them all.
+_SHOWN_PER_CHECK = 2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "filters",
+        nargs="*",
+        metavar="KERNEL[/OP[/CHECK[/CASE]]]",
+        help="a backend, a kernel or the id of a failure; `*` matches anything (default: all)",
+    )
+    parser.add_argument("--device", default="cpu", help="where the tensors go (default: cpu)")
+    parser.add_argument("--op", action="append", default=[], help="only this op; may be repeated")
+    parser.add_argument(
+        "--check", action="append", default=[], help="only this check; may be repeated"
+    )
+    parser.add_argument(
+        "--require-samples",
+        action="store_true",
+        help="also fail for each required sample that a backend does not serve",
+    )
+    parser.add_argument(
+        "--record-digests",
+        action="store_true",
+        help="check nothing else, but store the bits of KERNEL as those that are portable",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from kitchen import testing  # The other commands need not pay for it.
+
+    try:
+        if arguments.record_digests:
+            return _record(arguments)
+        report = testing.check(
+            *arguments.filters,
+            device=arguments.device,
+            ops=arguments.op,
+            checks=arguments.check,
+            require_samples=arguments.require_samples,
+            progress=functools.partial(progress, "Checking"),
+        )
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    if arguments.json:
+        print_json(report.to_json())
+    else:
+        _print_kernels(report)
+        _print_failures(report)
+    return 0 if report.passed else 1
+
+
+def _record(arguments: argparse.Namespace) -> int:
+    from kitchen import testing
+
+    if len(arguments.filters) != 1 or arguments.check or arguments.require_samples:
+        raise UsageError("--record-digests takes one KERNEL, and only --op and --device with it")
+    files = testing.record_digests(arguments.filters[0], device=arguments.device, ops=arguments.op)
+    if arguments.json:
+        print_json({"recorded": list(map(str, files))})
+    else:
+        for file in files:
+            console().print(f"Recorded {file}", soft_wrap=True)
+    return 0
+
+
+def _print_kernels(report: Report) -> None:
+    numbers = [Column(name, justify="right") for name in ("passed", "failed", "declined", "ulps")]
+    table = new_table("kernel", "op", "guarantee", *numbers, "note")
+    for row in report.kernels.values():
+        notes = [reason for reason, _ in row.declined.most_common(1)]
+        if not row.passed and not row.failed:
+            notes.insert(0, "never ran")
+        table.add_row(
+            row.kernel,
+            row.op,
+            row.guarantee,
+            str(row.passed),
+            Text(str(row.failed), style="bold red" if row.failed else ""),
+            str(row.declined.total()),
+            "" if row.error is None else f"{row.error:.2g}",
+            "; ".join(notes),
+        )
+    if report.kernels:
+        console().print(table, "")
+
+
+def _print_failures(report: Report) -> None:
+    out = console()
+    groups = collections.defaultdict(list)
+    for failure in report.failures:
+        groups[failure.kernel, failure.op, failure.check].append(failure)
+    for failures in groups.values():
+        for failure in failures[:_SHOWN_PER_CHECK]:
+            out.print(Text.assemble(("FAILED ", "bold red"), failure.id), soft_wrap=True)
+            out.print(f"    {failure.detail}", soft_wrap=True)
+        if len(failures) > _SHOWN_PER_CHECK:
+            out.print(f"    and {len(failures) - _SHOWN_PER_CHECK} more cases of this check")
+    if report.failures:
+        device = [] if report.device == "cpu" else ["--device", report.device]
+        command = shlex.join(["kitchen", "check", report.failures[0].id, *device])
+        out.print(f"\nTo run one again: {command}", soft_wrap=True)
+    counts = ", ".join(f"{count} {status}" for status, count in report.counts.items())
+    out.print(Text(f"{counts} on {report.device}", style="green" if report.passed else "bold red"))

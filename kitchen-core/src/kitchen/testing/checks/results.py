@@ -1,0 +1,125 @@
+"""Checks of what a call returns: values, gradients, NaN and infinity, and layout."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from kitchen.dispatch.tracing import Record
+from kitchen.testing.case import Case
+from kitchen.testing.checks.trial import Finding, Material, Trial, each
+from kitchen.testing.oracle import Excuse, Expected
+from kitchen.testing.subject import Run, Subject
+
+Pairs = dict[str, tuple[Expected, Tensor | None]]
+
+
+def result_pairs(case: Case, run: Run) -> Pairs:
+    pairs = zip(case.problem.oracle.results, run.results, strict=True)
+    return {f"result {index}": pair for index, pair in enumerate(pairs)}
+
+
+def gradient_pairs(case: Case, run: Run) -> Pairs:
+    found = run.checked_gradients()
+    return {
+        f"the gradient of `{name}`": (case.problem.oracle.gradients[parameter], found[name])
+        for parameter, name in case.problem.names.items()
+        if name in found
+    }
+
+
+def _judge(records: Sequence[Record], pairs: Pairs, excused: Excuse | None = None) -> Finding:
+    worst, faults = 0.0, []
+    for label, (expected, found) in pairs.items():
+        error, fault = expected.judge(found, excused=excused)
+        worst = max(worst, error)
+        faults += [f"{label} {fault}"] if fault else []
+    return Finding(records, "; ".join(faults) or None, worst)
+
+
+def _values(case: Case, subject: Subject) -> Finding:
+    run = subject.run(case)
+    return _judge(run.forward, result_pairs(case, run))
+
+
+def values(material: Material, subject: Subject) -> Iterator[Trial]:
+    """Results are within the spec's bound of float64."""
+    if material.op.name in subject.kernels:
+        yield from each(material.cases("base", "layout", "shape"), _values, subject)
+
+
+def _gradients(case: Case, subject: Subject) -> Finding:
+    run = subject.run(case)
+    # With no backward kernel of its own, the subject still answers for what its forward saved.
+    has_backward = any(record.op in subject.kernels for record in run.backward)
+    return _judge(run.backward if has_backward else run.forward, gradient_pairs(case, run))
+
+
+def gradients(material: Material, subject: Subject) -> Iterator[Trial]:
+    """Gradients are within the spec's bound of float64 autograd."""
+    cases = material.cases("base", "layout", "shape", "backward")
+    yield from each([case for case in cases if case.gradients], _gradients, subject)
+
+
+def _nan_for_infinity(found: Tensor, exact: Tensor) -> Tensor:
+    return found.isnan() & exact.isinf()
+
+
+def _both_nonfinite(found: Tensor, exact: Tensor) -> Tensor:
+    return ~found.isfinite() & ~exact.isfinite()
+
+
+def _nonfinite(case: Case, subject: Subject) -> Finding:
+    run = subject.run(case)
+    excused = _nan_for_infinity if case.problem.accuracy.nan_for_infinity else None
+    forward = _judge(run.records, result_pairs(case, run), excused)
+    # Whether inf - inf turns up in a gradient depends on how its formula is arranged.
+    backward = _judge(run.records, gradient_pairs(case, run), _both_nonfinite)
+    return Finding(run.records, forward.fault or backward.fault)
+
+
+def nonfinite(material: Material, subject: Subject) -> Iterator[Trial]:
+    """NaN and infinity reach the elements that they reach in float64, and no others."""
+    yield from each(material.cases("nonfinite"), _nonfinite, subject)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    step = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride != step:
+            return False
+        step *= size
+    return True
+
+
+def _ordered_like(result: Tensor, model: Tensor) -> bool:
+    axes = [axis for axis, size in enumerate(model.shape) if size > 1 and model.stride(axis)]
+    return sorted(axes, key=model.stride) == sorted(axes, key=result.stride)
+
+
+def _layout(case: Case, subject: Subject) -> Finding:
+    run = subject.run(case)
+    inputs = list(run.tensors.values())
+    taken = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+    for index, result in enumerate(run.results):
+        if not result.numel():
+            continue
+        # A later result may follow its own input, as that for k does.
+        models = [t for t in (inputs if index else inputs[:1]) if t.shape == result.shape]
+        found = f"result {index} has shape {list(result.shape)} and strides {list(result.stride())}"
+        if not _is_dense(result):
+            return Finding(run.forward, f"{found}, but must be dense")
+        if models and not any(_ordered_like(result, model) for model in models):
+            needed = list(models[0].stride())
+            return Finding(run.forward, f"{found}, but must have the axis order of {needed}")
+        if result.untyped_storage().data_ptr() in taken:
+            return Finding(run.forward, f"result {index} shares memory, but must have its own")
+        taken.add(result.untyped_storage().data_ptr())
+    return Finding(run.forward)
+
+
+def layout(material: Material, subject: Subject) -> Iterator[Trial]:
+    """Results are fresh and dense, with the axis order of the first input."""
+    if material.op.name in subject.kernels and not material.op.writes:
+        yield from each(material.cases("base", "layout", "shape"), _layout, subject)

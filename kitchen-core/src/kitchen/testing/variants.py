@@ -1,0 +1,155 @@
+"""Derives the cases of an op from its samples. Nothing here knows any op."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from kitchen.dispatch.meta import dtype_name
+from kitchen.testing import layouts
+from kitchen.testing.case import Case, Problem
+from kitchen.testing.sample import Sample, Tokens
+from kitchen.testing.suite import Samples
+
+# Shorter than any vector, and just past or short of 8, 16, 32 and 64 lanes.
+_WIDTHS = (1, 3, 9, 15, 17, 33, 63, 65)
+
+_NONFINITE = {"nan": math.nan, "inf": math.inf, "minus_inf": -math.inf}
+
+
+def base_case(samples: Samples, sample: Sample, dtype: torch.dtype) -> Case:
+    """Return the sample as it is written."""
+    problem = Problem(sample, samples.accuracy, sample.values(dtype))
+    return Case(f"{sample.name}.{dtype_name(dtype)}", "base", problem)
+
+
+def cases(samples: Samples) -> Iterator[Case]:
+    for index, sample in enumerate(samples.valid):
+        bases = [base_case(samples, sample, dtype) for dtype in sample.dtypes]
+        yield from bases
+        if not sample.varied:
+            yield _mixed(bases[index % len(bases)], index % len(layouts.STRIDED))
+            continue
+        # Loads, stores and tails differ by dtype, so each dtype meets all of these.
+        for base, dtype in zip(bases, sample.dtypes, strict=True):
+            yield from _strided(base)
+            yield from _resized(base, dtype)
+            yield from _nonfinite(base)
+        # For the rest, the dtypes take turns.
+        for derive in (_broadcast, _expanded, _backward):
+            yield from _in_turn([list(derive(base)) for base in bases])
+
+
+def _in_turn(lists: Sequence[Sequence[Case]]) -> Iterator[Case]:
+    for index in range(max(map(len, lists))):
+        yield from lists[index % len(lists)][index : index + 1]
+
+
+def free_inputs(problem: Problem) -> list[str]:
+    """Return the inputs whose data a variant may change."""
+    return [name for name, made in problem.sample.inputs.items() if made.values is None]
+
+
+def _mixed(base: Case, turn: int) -> Case:
+    """Give each tensor another layout, so that none can be read with another's strides."""
+    turned = layouts.STRIDED[turn:] + layouts.STRIDED[:turn]
+    return Case(f"{base.name}.mixed{turn}", "layout", base.problem, turned)
+
+
+def _strided(base: Case) -> Iterator[Case]:
+    for layout in layouts.STRIDED:
+        yield Case(f"{base.name}.{layout.__name__}", "layout", base.problem, (layout,))
+    yield _mixed(base, 0)
+    yield _mixed(base, 2)
+
+
+def _resized(base: Case, dtype: torch.dtype) -> Iterator[Case]:
+    sample = base.problem.sample
+    tokens = [axis for axis in sample.axes if isinstance(axis, Tokens)]
+    named = {}
+    if dtype == sample.dtypes[-1]:
+        named = {f"{axis.name}0": {axis.name: 0} for axis in sample.axes}
+    if tokens:
+        named["single"] = {axis.name: axis.multiple for axis in tokens}
+        named["odd"] = {axis.name: axis.multiple * (axis.size + 1 | 1) for axis in tokens}
+    for axis in sample.axes:
+        if not isinstance(axis, Tokens):
+            sizes = [width * axis.multiple for width in _WIDTHS]
+            named |= {f"{axis.name}{size}": {axis.name: size} for size in sizes}
+    for name, resized in named.items():
+        problem = base.problem.with_values(sample.values(dtype, resized))
+        yield Case(f"{base.name}.{name}", "shape", problem)
+
+
+def _broadcast(base: Case) -> Iterator[Case]:
+    """Shrink one axis of one input to 1, or drop the first, wherever the spec's check allows it."""
+    for name in free_inputs(base.problem):
+        value = base.problem.values[name]
+        shrunk = {
+            f"broadcast{axis}": value.narrow(axis, 0, 1)
+            for axis, size in enumerate(value.shape)
+            if size > 1
+        }
+        if value.ndim and len(value):
+            shrunk["fewer_axes"] = value[0]
+        for label, smaller in shrunk.items():
+            try:
+                problem = base.problem.with_values({name: smaller})
+            except ValueError:
+                continue
+            yield Case(f"{base.name}.{name}_{label}", "shape", problem)
+
+
+def _repeated(value: Tensor, axis: int) -> Tensor:
+    return value.narrow(axis, 0, 1).expand(value.shape)
+
+
+def _expanded(base: Case) -> Iterator[Case]:
+    for name in free_inputs(base.problem):
+        value = base.problem.values[name]
+        long_axes = [axis for axis, size in enumerate(value.shape) if size > 1]
+        if name not in base.problem.targets:
+            for axis in sorted({*long_axes[:1], *long_axes[-1:]}):
+                problem = base.problem.with_values({name: _repeated(value, axis)})
+                yield Case(f"{base.name}.{name}_expanded{axis}", "shape", problem)
+
+
+def _backward(base: Case) -> Iterator[Case]:
+    problem = base.problem
+    if not problem.differentiable:
+        return
+    if len(problem.differentiable) > 1:
+        for name in problem.differentiable:
+            yield Case(f"{base.name}.only_{name}", "backward", problem, wanted=(name,))
+    upstream = problem.upstream
+    used = [index for index, grad in enumerate(upstream) if grad is not None]
+    for unused in used if len(used) > 1 else ():
+        fewer = [None if index == unused else grad for index, grad in enumerate(upstream)]
+        yield Case(f"{base.name}.unused{unused}", "backward", problem.with_upstream(fewer))
+    # This is what `result.sum().backward()` sends.
+    constant = [None if g is None else g.flatten()[0].expand(g.shape) for g in upstream]
+    yield Case(f"{base.name}.upstream_expanded", "backward", problem.with_upstream(constant))
+
+
+def planted(value: Tensor, *numbers: float) -> Tensor:
+    """Return a copy with numbers spread evenly over it, the last in the very last element."""
+    copy = value.clone(memory_format=torch.contiguous_format)
+    for index, number in enumerate(numbers, 1):
+        if copy.numel():
+            copy.view(-1)[(copy.numel() - 1) * index // len(numbers)] = number
+    return copy
+
+
+def _nonfinite(base: Case) -> Iterator[Case]:
+    problem = base.problem
+    for label, number in _NONFINITE.items():
+        for name in free_inputs(problem):
+            if problem.values[name].is_floating_point():
+                changed = problem.with_values({name: planted(problem.values[name], number, number)})
+                yield Case(f"{base.name}.{name}_{label}", "nonfinite", changed)
+    if problem.differentiable:
+        upstream = [None if g is None else planted(g, math.nan) for g in problem.upstream]
+        yield Case(f"{base.name}.upstream_nan", "nonfinite", problem.with_upstream(upstream))
