@@ -1,5 +1,7 @@
 """Kitchen: PyTorch operators with one definition, the fastest kernel and the same bits."""
 
+from typing import TYPE_CHECKING
+
 from kitchen import nn
 from kitchen._version import __version__
 from kitchen.dispatch import registry as _registry
@@ -34,6 +36,22 @@ from kitchen.ops.rope_functions import (
 
 _registry.builtin.update(torch="kitchen.builtin.fused", reference="kitchen.builtin.reference")
 
+if TYPE_CHECKING:
+    from kitchen.integrations.patching import patch, unpatch
+else:
+
+    def __getattr__(name):
+        # Loaded on first use, so that `import kitchen` does not pay for them.
+        if name in ("patch", "unpatch"):
+            from kitchen.integrations import patching
+
+            return getattr(patching, name)
+        raise AttributeError(f"module 'kitchen' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
+
 __all__ = [
     "NoKernelError",
     "__version__",
@@ -56,6 +74,7 @@ __all__ = [
     "gelu",
     "layer_norm",
     "nn",
+    "patch",
     "rms_adaln",
     "rms_norm",
     "rms_rope",
@@ -72,6 +91,7 @@ __all__ = [
     "silu",
     "swiglu",
     "trace",
+    "unpatch",
     "use",
     "varlen_positions",
 ]

@@ -1,0 +1,1 @@
+"""Kitchen inside other libraries' models. `import kitchen` loads nothing from here."""

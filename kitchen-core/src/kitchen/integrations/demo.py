@@ -1,0 +1,204 @@
+"""A language model that answers a prompt through Kitchen, for `kitchen demo`."""
+
+from __future__ import annotations
+
+import importlib.util
+import itertools
+import os
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kitchen.dispatch.tracing import trace
+from kitchen.integrations.patching import Report, patch, unpatch
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+#: Stock and patched runs take turns this often, so that both meet the same load.
+TIMING_ROUNDS = 2
+
+_TIMED_TOKENS = 24
+_HUB_SECONDS = 5
+_PRINTABLE = [chr(code) for code in range(32, 127)]
+
+
+class DemoError(Exception):
+    """The demo cannot run as asked. The message says what to change."""
+
+
+class HubUnreachableError(Exception):
+    """The model is not on this machine, and the hub does not answer."""
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A causal language model, with the way from a prompt to its tokens and back."""
+
+    name: str
+    model: Any
+    encode: Callable[[str], list[int]]
+    decode: Callable[[list[int]], str]
+
+    def answer(self, prompt: str, tokens: int) -> str:
+        return self.decode(self.generate(prompt, tokens))
+
+    def generate(self, prompt: str, tokens: int, **options: Any) -> list[int]:
+        """Return up to `tokens` new tokens, each the most likely one."""
+        ids = torch.tensor([self.encode(prompt)])
+        context = getattr(self.model.config, "max_position_embeddings", None)
+        if context and ids.shape[1] + tokens > context:
+            raise DemoError(
+                f"the prompt has {ids.shape[1]} tokens and {tokens} are to follow,"
+                f" but {self.name} takes at most {context}"
+            )
+        mask = torch.ones_like(ids)
+        with torch.inference_mode():
+            output = self.model.generate(
+                ids, attention_mask=mask, max_new_tokens=tokens, do_sample=False, **options
+            )
+        return output[0, ids.shape[1] :].tolist()
+
+
+class Served(NamedTuple):
+    op: str
+    backend: str
+    calls: int
+
+
+class Answer(NamedTuple):
+    text: str
+    report: Report
+    served: list[Served]
+
+
+class Speed(NamedTuple):
+    """Tokens per second in decoding, from the median time between two tokens."""
+
+    stock: float
+    patched: float
+
+
+def _transformers() -> Any:
+    if importlib.util.find_spec("transformers") is None:
+        raise DemoError("the demo needs transformers: pip install 'transformers>=5'")
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    return transformers
+
+
+def load(name: str) -> Chat:
+    """Load a model from a folder, from the hub's cache, or else from the hub."""
+    transformers = _transformers()
+    try:
+        return _from_pretrained(transformers, name, local_files_only=True)
+    except DemoError:
+        if os.path.isdir(name):
+            raise
+    _check_hub(name)
+    return _from_pretrained(transformers, name, local_files_only=False)
+
+
+def _from_pretrained(transformers: Any, name: str, **options: Any) -> Chat:
+    options["trust_remote_code"] = False
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    except Exception as error:  # Each file format and each library below has errors of its own.
+        cause = str(error).strip().partition("\n")[0]
+        raise DemoError(f"{name!r} cannot be loaded as a causal language model: {cause}") from error
+
+    def encode(prompt: str) -> list[int]:
+        if tokenizer.chat_template:
+            messages = [{"role": "user", "content": prompt}]
+            ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        else:
+            ids = tokenizer(prompt)["input_ids"]
+        if not ids:
+            raise DemoError(f"{name!r} has no tokenizer that can read the prompt")
+        return ids
+
+    return Chat(name, model, encode, lambda ids: tokenizer.decode(ids, skip_special_tokens=True))
+
+
+def _check_hub(name: str) -> None:
+    """Ask once, with a timeout of our own. `from_pretrained` may wait and retry for minutes."""
+    import huggingface_hub as hub
+
+    unknown = f"{name!r} is not a folder, and the hub has no such model that you may read"
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=_HUB_SECONDS)
+    except hub.errors.HFValidationError as error:
+        raise DemoError(f"{name!r} is neither a folder nor a name like {DEFAULT_MODEL}") from error
+    except Exception as error:  # The type of a network error depends on the hub's HTTP library.
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+            raise DemoError(unknown) from error
+        raise HubUnreachableError(
+            f"{name} is not on this machine, and the hub cannot be reached ({type(error).__name__})"
+        ) from error
+
+
+def small_random_chat() -> Chat:
+    """Build a small Llama from a config. Its tokens are characters, and its weights random."""
+    transformers = _transformers()
+    config = transformers.LlamaConfig(
+        vocab_size=len(_PRINTABLE),
+        hidden_size=256,
+        intermediate_size=704,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        bos_token_id=None,
+        eos_token_id=None,
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return Chat(
+        "a small Llama with random weights",
+        model.eval(),
+        lambda prompt: [(ord(character) - 32) % len(_PRINTABLE) for character in prompt],
+        lambda ids: "".join(_PRINTABLE[index] for index in ids),
+    )
+
+
+def answer(chat: Chat, prompt: str, tokens: int) -> Answer:
+    """Patch the model, and note which backend serves each op while it answers."""
+    report = patch(chat.model)
+    with trace() as calls:
+        text = chat.answer(prompt, tokens)
+    counts = Counter((call.op, call.backend) for call in calls)
+    return Answer(text, report, [Served(*key, count) for key, count in counts.items()])
+
+
+class _Clock:
+    """A streamer for `generate` that notes when the prompt and each new token arrive."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def speed(chat: Chat, prompt: str, tokens: int, advance: Callable[[str], None]) -> Speed:
+    """Time decoding, stock and patched. `advance` is called `2 * TIMING_ROUNDS` times."""
+    tokens = min(max(tokens, 2), _TIMED_TOKENS)
+    intervals: dict[str, list[float]] = {"stock": [], "patched": []}
+    for _, form in itertools.product(range(TIMING_ROUNDS), intervals):
+        (patch if form == "patched" else unpatch)(chat.model)
+        clock = _Clock()
+        chat.generate(prompt, tokens, min_new_tokens=tokens, streamer=clock)
+        intervals[form] += [
+            later - earlier for earlier, later in itertools.pairwise(clock.times[1:])
+        ]
+        advance(form)
+    return Speed(*(1 / statistics.median(times) for times in intervals.values()))

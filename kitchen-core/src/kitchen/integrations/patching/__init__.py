@@ -1,0 +1,15 @@
+"""Runs an existing model on Kitchen's ops, with no code for any particular model.
+
+model.py         walks a model, asks the recognisers, and installs what they confirm
+recognisers/     one file for each kind of module, behind the interface in recogniser.py
+probe.py         runs the stock code and a replacement on random inputs, and compares them
+stand_in.py      the copy of a module that a probe runs, with random parameters
+verdicts.py      lets like modules share one probe
+forward.py       gives one instance another `forward`, and takes it away again
+overlay.py       copies a function so that some of its global names mean something else
+"""
+
+from kitchen.integrations.patching.model import patch, unpatch
+from kitchen.integrations.patching.report import Entry, Report
+
+__all__ = ["Entry", "Report", "patch", "unpatch"]

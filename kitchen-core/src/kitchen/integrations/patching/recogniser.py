@@ -1,0 +1,64 @@
+"""The interface between `patch` and the code that knows one kind of module."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from kitchen.dispatch.modes import Level, deterministic
+
+Function = Callable[..., Any]
+
+
+class UnconfirmedError(Exception):
+    """A module looks like a known kind, but must be left alone. The message is the reason."""
+
+
+class Replacement(abc.ABC):
+    """What a recogniser found out about a module.
+
+    It is plain, immutable data and holds no module or tensor, so like modules share one, and it
+    can be pickled.
+    """
+
+    @property
+    @abc.abstractmethod
+    def description(self) -> str:
+        """The op and its options, for the report."""
+
+    @property
+    def absorbed(self) -> tuple[str, ...]:
+        """The children whose work is now part of this module's op."""
+        return ()
+
+    @property
+    def operators(self) -> frozenset[str]:
+        """The PyTorch operators, beyond smooth arithmetic, that this one accounts for."""
+        return frozenset()
+
+    @abc.abstractmethod
+    def build(self, stock: Function, level: Level) -> Function:
+        """Return the function to call in place of `stock`, with its ops bound to `level`.
+
+        It must look parameters and children up on each call, since users swap them.
+        """
+
+
+class Site(NamedTuple):
+    """A module, and the modules that contain it, innermost first."""
+
+    module: nn.Module
+    ancestors: tuple[nn.Module, ...]
+
+
+#: Returns None for a module of another kind, and raises `UnconfirmedError` for a look-alike. It
+#: must not change the module or run it: that is what stand-ins are for.
+Recogniser = Callable[[Site], Replacement | None]
+
+
+def bound(op: Function, level: Level) -> Function:
+    """Return `op` in a deterministic mode. The op hands the mode on to its backward pass."""
+    return deterministic(level)(op) if level else op

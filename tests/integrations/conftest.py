@@ -1,0 +1,49 @@
+import pytest
+import torch
+
+SMALL = {
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+SMALL_T5 = {
+    "vocab_size": 96,
+    "d_model": 32,
+    "d_ff": 40,
+    "d_kv": 8,
+    "num_layers": 2,
+    "num_heads": 4,
+    "decoder_start_token_id": 0,
+}
+
+
+@pytest.fixture
+def build():
+    """Builds a small model of a family. No parameter keeps its default, which hides mistakes."""
+    transformers = pytest.importorskip("transformers")
+
+    def build(family="llama", **options):
+        small, auto = SMALL, transformers.AutoModelForCausalLM
+        if family == "t5":
+            small, auto = SMALL_T5, transformers.AutoModelForSeq2SeqLM
+        model = auto.from_config(transformers.AutoConfig.for_model(family, **small | options))
+        generator = torch.Generator().manual_seed(1)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                if not parameter.is_meta:
+                    parameter.normal_(0, 0.6 if parameter.ndim == 1 else 0.15, generator=generator)
+        return model.eval()
+
+    return build
+
+
+@pytest.fixture
+def ids():
+    return torch.randint(3, 96, (2, 7), generator=torch.Generator().manual_seed(2))
