@@ -3,11 +3,7 @@
 #pragma once
 
 #ifndef KITCHEN_INLINE
-#if defined(_MSC_VER)
-#define KITCHEN_INLINE __forceinline
-#else
 #define KITCHEN_INLINE inline __attribute__((always_inline))
-#endif
 #endif
 
 namespace kitchen {

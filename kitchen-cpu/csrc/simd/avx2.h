@@ -8,7 +8,6 @@
 namespace kitchen::cpu::avx2::simd {
 
 constexpr int kLanes = 8;
-constexpr bool kHasMasks = false;
 
 using Register = __m256;
 

@@ -5,10 +5,11 @@
 
 #include "simd/scalar.h"
 
+#define KITCHEN_HAS_MASKS
+
 namespace kitchen::cpu::avx512::simd {
 
 constexpr int kLanes = 16;
-constexpr bool kHasMasks = true;
 
 using Register = __m512;
 

@@ -8,7 +8,6 @@
 namespace kitchen::cpu::neon::simd {
 
 constexpr int kLanes = 4;
-constexpr bool kHasMasks = false;
 
 using Register = float32x4_t;
 

@@ -8,11 +8,7 @@
 
 #include "kitchen/portable_math.h"
 
-#if defined(_MSC_VER)
-#define KITCHEN_LAMBDA
-#else
 #define KITCHEN_LAMBDA __attribute__((always_inline))
-#endif
 
 // Everything that is compiled for one instruction set lives in a namespace of that name, so that
 // the linker cannot hand one set's code to another.

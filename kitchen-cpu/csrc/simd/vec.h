@@ -7,6 +7,39 @@
 
 namespace kitchen::cpu::KITCHEN_ISA {
 
+#if !defined(KITCHEN_HAS_MASKS)
+// Without masked loads and stores, the first `count` elements go through a padded copy.
+namespace simd {
+
+template <class T>
+[[gnu::noinline]] void copy_first(T* target, const T* source, int count) {
+#pragma GCC unroll 8
+  for (int piece = 2 * kLanes; piece > 0; piece /= 2) {
+    if (count & piece) {
+      std::memcpy(target, source, piece * sizeof(T));
+      target += piece;
+      source += piece;
+    }
+  }
+}
+
+template <class T>
+KITCHEN_INLINE Pair load(const T* source, int count) {
+  T padded[2 * kLanes] = {};
+  copy_first(padded, source, count);
+  return load(padded);
+}
+
+template <class T>
+KITCHEN_INLINE void store(T* target, Pair x, int count) {
+  T padded[2 * kLanes];
+  store(padded, x);
+  copy_first(target, padded, count);
+}
+
+}  // namespace simd
+#endif
+
 // Consecutive elements in fp32, whatever their dtype in memory.
 struct Vec : simd::Pair {
   static constexpr int kSize = 2 * simd::kLanes;
@@ -100,19 +133,13 @@ struct Tail {
 
   template <class T>
   KITCHEN_INLINE Vec load(const T* row) const {
-    if constexpr (simd::kHasMasks) {
-      return simd::load(row + index, count);
-    } else {
-      T padded[Vec::kSize] = {};
-      copy(padded, row + index);
-      return simd::load(padded);
-    }
+    return simd::load(row + index, count);
   }
   template <class T>
   KITCHEN_INLINE void store(T* row, Vec x) const {
-    write(row, simd::canonical(x));
+    simd::store(row + index, simd::canonical(x), count);
   }
-  KITCHEN_INLINE void keep(float* row, Vec x) const { write(row, x); }
+  KITCHEN_INLINE void keep(float* row, Vec x) const { simd::store(row + index, x, count); }
   KITCHEN_INLINE Vec inside_or(Vec inside, Vec outside) const {
     static constexpr float kNumbers[32] = {1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11,
                                            12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22,
@@ -121,30 +148,6 @@ struct Tail {
   }
   template <class T>
   KITCHEN_INLINE void prefetch(const T*) const {}
-
- private:
-  template <class T>
-  KITCHEN_INLINE void write(T* row, simd::Pair x) const {
-    if constexpr (simd::kHasMasks) {
-      simd::store(row + index, x, count);
-    } else {
-      T padded[Vec::kSize];
-      simd::store(padded, x);
-      copy(row + index, padded);
-    }
-  }
-
-  // A call of memcpy would make the loop round it spill every register.
-  template <class T, int Piece = Vec::kSize>
-  KITCHEN_INLINE void copy(T* target, const T* source) const {
-    const int done = count & Piece;
-    if (done) {
-      std::memcpy(target, source, Piece * sizeof(T));
-    }
-    if constexpr (Piece > 1) {
-      copy<T, Piece / 2>(target + done, source + done);
-    }
-  }
 };
 
 // Calls `body(at)` for the elements 0 to `count`. The body is taken by value so that what it
