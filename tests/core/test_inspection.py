@@ -23,8 +23,8 @@ def test_explain_gives_every_candidate_a_verdict(add_backend, x):
         "  wide       declined     x has size 8 on axis -1, not a multiple of 16",
         "  vendor     chosen       priority 200, portable",
         "  torch      able         priority 50",
-        "  reference  excluded     only wide, vendor, torch may be used",
         "  absent     unavailable  no driver",
+        "  reference  excluded     only wide, vendor, torch may be used",
     ]
 
 

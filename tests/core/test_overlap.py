@@ -56,7 +56,7 @@ def test_a_call_is_refused_exactly_when_its_views_share_an_element():
     generator, answers = random.Random(2), collections.Counter()
     for _ in range(300):
         layouts = [
-            ((2, 8), (generator.randint(1, 40), generator.randint(1, 3)), generator.randint(0, 40))
+            ((2, 8), (generator.randint(6, 40), generator.randint(1, 3)), generator.randint(0, 64))
             for _ in "qk"
         ]
         indices = torch.cat([torch.arange(128).as_strided(*layout) for layout in layouts])

@@ -93,5 +93,5 @@ def test_a_faulty_predicate_is_named_and_not_taken_for_a_refusal(add_backend, x,
 
 @pytest.mark.parametrize("name", ["bias", "eps"])
 def test_a_predicate_on_a_tensor_that_the_op_lacks_is_refused_at_registration(name):
-    with pytest.raises((TypeError, ValueError), match=name):
+    with pytest.raises(TypeError, match=f"names `{name}`"):
         Kernel(ops.rms_norm, ops.rms_norm.reference, accepts=floats("x") & floats(name))

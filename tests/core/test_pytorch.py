@@ -56,10 +56,13 @@ def test_inference_mode(function, x):
     assert torch.equal(found, expected)
 
 
-def test_in_place_under_inference_mode(x):
+def test_an_inference_tensor_is_written_only_under_inference_mode(x):
     expected = kitchen.apply_rope1(x, TABLE)
     with torch.inference_mode():
-        assert torch.equal(kitchen.apply_rope1_(x.clone(), TABLE), expected)
+        target = kitchen.apply_rope1_(x.clone(), TABLE)
+    with pytest.raises(RuntimeError, match="`x` is an inference tensor"):
+        kitchen.apply_rope1_(target, TABLE)
+    assert torch.equal(target, expected)
 
 
 @each_call
@@ -133,6 +136,12 @@ def test_forward_mode_raises_and_does_not_drop_the_tangent(x):
         torch.func.jvp(kitchen.silu, (x,), (x,))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_forward_mode_raises_in_a_graph_that_calls_the_torch_op(x):
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="`x` has a tangent"):
+        torch.ops.kitchen.silu(forward_ad.make_dual(x, x), "")
+
+
 @pytest.mark.parametrize("name", ["rms_norm", "add_layer_norm", "gelu", "swiglu", "rms_rope"])
 def test_a_second_derivative_raises(x, name):
     y = CALLS[name](x.requires_grad_())
@@ -172,6 +181,13 @@ def test_a_plain_subclass_keeps_its_type(x):
     result = kitchen.rms_norm(x.as_subclass(Tagged))
     assert type(result) is Tagged
     assert torch.equal(result, kitchen.rms_norm(x))
+
+
+def test_in_place_on_a_plain_subclass_writes_it_and_bumps_its_version(x):
+    target = x.clone().as_subclass(Tagged)
+    assert kitchen.apply_rope1_(target, TABLE) is target
+    assert torch.equal(target, kitchen.apply_rope1(x, TABLE))
+    assert target._version > 0
 
 
 def test_a_kernel_never_gets_a_subclass(add_backend, x):
@@ -215,15 +231,9 @@ def test_a_lazily_negated_view_is_read_with_its_sign(function, x):
     torch.testing.assert_close(function(negated), function(-x))
 
 
-def test_a_lazily_negated_target_is_written_with_its_sign_or_refused(x):
-    expected = kitchen.rms_rope1(-x, TABLE, WEIGHT)
-    negated = torch.complex(x, x).conj().imag
-    try:
-        kitchen.rms_rope1_(negated, TABLE, WEIGHT)
-    except ValueError as refusal:
-        assert "`x`" in str(refusal)
-        expected = -x
-    torch.testing.assert_close(negated.resolve_neg(), expected)
+def test_a_lazily_negated_target_is_refused(x):
+    with pytest.raises(ValueError, match="`x` is a lazily negated view"):
+        kitchen.apply_rope1_(torch.complex(x, x).conj().imag, TABLE)
 
 
 def test_a_lazily_zero_tensor_is_read_as_zeros(x):

@@ -1,5 +1,6 @@
 """A plugin's mistakes are caught when it registers, and harm no other plugin."""
 
+import types
 import warnings
 
 import pluggy
@@ -75,6 +76,11 @@ def test_a_refused_plugin_leaves_nothing_behind(
 def test_a_plugin_must_state_this_api_version(members):
     with pytest.raises(RuntimeError, match="this core has plugin API 1"):
         register(type("Plugin", (), members), "vendor")
+
+
+def test_an_unhashable_plugin_is_refused():
+    with pytest.raises(TypeError, match="a module or a hashable object"):
+        register(types.SimpleNamespace(KITCHEN_API=1), "vendor")
 
 
 def test_a_name_cannot_be_taken_twice(add_backend, served, x):

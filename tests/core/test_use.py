@@ -131,18 +131,21 @@ def test_it_decorates_a_function_even_a_recursive_one(served, x):
     assert served(kitchen.silu, x) == "torch"
 
 
-def test_decorating_a_generator_does_not_lose_the_mode_quietly(served, x):
+def test_a_decorated_generator_has_the_mode_only_while_it_runs(served, x):
+    @kitchen.use("full")
     def stream():
         yield served(kitchen.silu, x)
         yield served(kitchen.silu, x)
 
-    try:
-        decorated = kitchen.use("full")(stream)
-    except TypeError as refusal:
-        assert "generator" in str(refusal)
-    else:
-        steps = [(inside, served(kitchen.silu, x)) for inside in decorated()]
-        assert steps == [("full", "torch")] * 2
+    steps = [(inside, served(kitchen.silu, x)) for inside in stream()]
+    assert steps == [("full", "torch")] * 2
+
+
+def test_it_refuses_to_decorate_a_coroutine_function():
+    async def respond(): ...
+
+    with pytest.raises(TypeError, match="a mode belongs to a thread"):
+        kitchen.use("full")(respond)
 
 
 @pytest.mark.parametrize(
