@@ -7,7 +7,7 @@ from kitchen.dispatch.explain import describe_call
 from kitchen.dispatch.meta import TensorMeta, dtype_name
 from kitchen.dispatch.op import Op
 from kitchen.testing.benchmark.case import Function
-from kitchen.testing.benchmark.tensors import Tensors
+from kitchen.testing.benchmark.tensors import Shape, Tensors
 from kitchen.testing.benchmark.workload import Workload
 from kitchen.testing.sample import FLOATS, Sample
 from kitchen.testing.suite import samples_of
@@ -31,7 +31,7 @@ def _rows(op: Op, sample: Sample) -> Iterator[Workload]:
     has_dtype = set(FLOATS) <= set(sample.dtypes)
     own_dtype = sample.dtypes[0]
 
-    def options(make: Tensors) -> dict[str, Any]:
+    def options(make: Tensors, shape: Shape) -> dict[str, Any]:
         device = "cpu" if make.device.type == "meta" else make.device
         return sample.build(make.dtype if has_dtype else own_dtype, device)
 

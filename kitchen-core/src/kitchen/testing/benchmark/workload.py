@@ -57,7 +57,7 @@ class Workload:
         arguments: Makes the positional arguments.
         spellings: The function in plain PyTorch, with the same arguments, in each way that may be
             the fastest, eager or compiled.
-        options: Keyword arguments, or a function that makes them.
+        options: Keyword arguments, or a function like `arguments` that makes them.
         gradients: Time the backward pass, for the arguments with these positions or names.
         target: What it must reach.
         peers: What it is timed against.
@@ -73,7 +73,7 @@ class Workload:
     arguments: Arguments
     spellings: Mapping[str, Function] = field(default_factory=dict)
     _: KW_ONLY
-    options: Options | Callable[[Tensors], Options] = field(default_factory=dict)
+    options: Options | Callable[[Tensors, Shape], Options] = field(default_factory=dict)
     gradients: tuple[int | str, ...] = ()
     target: targets.Target = targets.NO_SLOWER
     peers: tuple[Peer, ...] = STANDARD
@@ -86,12 +86,12 @@ class Workload:
         function = self.function.name if isinstance(self.function, Op) else self.function.__name__
         return f"{function} {self.label}{' backward' if self.gradients else ''}"
 
-    def _options(self, make: Tensors) -> Options:
-        return self.options(make) if callable(self.options) else self.options
+    def _options(self, make: Tensors, shape: Shape) -> Options:
+        return self.options(make, shape) if callable(self.options) else self.options
 
     def describe(self, dtype: torch.dtype) -> str:
         make = Tensors(dtype, torch.device("meta"))
-        return describe(self.arguments(make, self.shape), self._options(make))
+        return describe(self.arguments(make, self.shape), self._options(make, self.shape))
 
     def case(self, make: Tensors, shape: Shape) -> Case:
         """Make the tensors."""
@@ -99,7 +99,7 @@ class Workload:
             self.function,
             make,
             self.arguments(make, shape),
-            self._options(make),
+            self._options(make, shape),
             self.gradients,
             self.spellings,
             self.translations,
@@ -122,9 +122,6 @@ class Workload:
 
 class _NewShapes(Workload):
     """Goes round more tiny shapes than the dispatcher remembers, so that every call misses."""
-
-    def describe(self, dtype: torch.dtype) -> str:
-        return f"like {super().describe(dtype)}"
 
     def timed(self, case: Case) -> tuple[Run, int]:
         sizes = range(1, 5)

@@ -1,5 +1,7 @@
 """Positions and rotary tables for Qwen3-8B's heads."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -10,8 +12,7 @@ from kitchen.testing.workloads.models import HEAD_SIZE, TOKENS
 # Spellings
 
 
-def _tables(positions: Tensor, dim: int, inv_freq: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    assert inv_freq is not None
+def _tables(positions: Tensor, dim: int, inv_freq: Tensor) -> tuple[Tensor, Tensor]:
     angles = positions[..., None].float() * inv_freq
     return angles.cos(), angles.sin()
 
@@ -33,7 +34,7 @@ def _positions(make: Tensors, shape: Shape) -> tuple[Tensor, int]:
     return torch.arange(1000, 1000 + shape[0], device=make.device), HEAD_SIZE
 
 
-def _frequencies(make: Tensors) -> dict[str, Tensor]:
+def _frequencies(make: Tensors, shape: Shape) -> dict[str, Tensor]:
     """A model keeps its frequencies in a buffer, so no contender pays for them."""
     return {"inv_freq": 1e6 ** -(torch.arange(0, HEAD_SIZE, 2, device=make.device) / HEAD_SIZE)}
 
@@ -63,7 +64,7 @@ WORKLOADS = [
             (sequences, length),
             _offsets,
             {"repeating": _by_repeating, "searching": _by_searching},
-            options={"total": sequences * length},
+            options=lambda make, shape: {"total": math.prod(shape)},
             has_dtype=False,
         )
         for sequences, length in ((64, 1), (16, 512))
