@@ -42,7 +42,7 @@ def _kernels() -> list[Kernel]:
     def launcher(name: str) -> kernels.Launcher:
         return functools.partial(_native.Launch, _native.find(_instruction_set(), name))
 
-    # Plain C++ is slower than PyTorch, so unless it was asked for it serves only deterministic mode.
+    # Plain C++ is slower than PyTorch, so unless asked for it serves only deterministic mode.
     last_resort = _instruction_set() == "generic" and not _forced()
     return kernels.table(launcher, priority=-1 if last_resort else None)
 

@@ -361,13 +361,23 @@ def _rms_rope_gradients(saved: Saved, grad_q: Tensor | None, grad_k: Tensor | No
         x, scale = getattr(saved, name), getattr(saved, scale_name)
         wanted = (saved.wants(name), saved.wants(scale_name))
         if any(wanted):
+            # Where q and k share a scale, their two sums are added before they are rounded.
+            shared = wanted[1] and saved.k is not None and saved.k_scale is None
             gradients[name], grad_scale = rms_rope_backward_op.call(
-                grad, x, table, scale, epsilon, saved.interleaved, *wanted
+                grad,
+                x,
+                table,
+                widen(scale) if shared else scale,
+                epsilon,
+                saved.interleaved,
+                *wanted,
             )
             earlier = gradients.get(scale_name)
             gradients[scale_name] = grad_scale if earlier is None else earlier + grad_scale
         if saved.wants("freqs_cis"):
             uses.append((grad, rms_norm_op.call(x, scale, epsilon, 0.0)))
+    if (grad_q_scale := gradients.get("q_scale")) is not None:
+        gradients["q_scale"] = grad_q_scale.to(saved.q_scale.dtype)
     if uses:
         gradients["freqs_cis"] = _table_gradient(uses, table, saved.interleaved).to(table.dtype)
     return gradients
