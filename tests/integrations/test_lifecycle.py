@@ -354,6 +354,7 @@ def test_export_holds_kitchens_ops(model, ids, stock):
     kitchen.patch(model)
     exported = torch.export.export(model, (ids,), {"use_cache": False})
     assert_served(exported.module(), ids, stock)
+    assert "kitchen.rms_norm" in str(torch.export.export(model.model.norm, (torch.ones(2, 32),)))
 
 
 @pytest.mark.usefixtures("fresh_dynamo")

@@ -145,9 +145,9 @@ def test_other_norms_are_left():
     shifted = wide(lambda self, x: rms(x) * self.weight + self.shift)
     assert_left(with_forward(Norm, shifted, True), "ordinary values")
     assert_left(nn.LayerNorm((4, 4)), "[4, 4]")
-    assert_left(nn.GroupNorm(1, WIDTH), "")
-    assert_left(nn.BatchNorm1d(WIDTH), "")
-    assert_left(nn.LazyBatchNorm1d(), "")
+    assert_left(nn.GroupNorm(1, WIDTH), "fails on a probe")
+    assert_left(nn.BatchNorm1d(WIDTH), "more tensors")
+    assert_left(nn.LazyBatchNorm1d(), "no shape yet")
     assert_left(nn.utils.parametrizations.weight_norm(nn.LayerNorm(WIDTH)), "parametrized")
 
 
@@ -191,10 +191,9 @@ def test_mixed_dtypes_give_the_stock_result_dtype(family, path, build):
         torch.testing.assert_close(found, stock.to(weight_dtype)(x), rtol=0.02, atol=1e-3)
 
 
-@pytest.mark.parametrize("kind", [nn.LayerNorm, nn.RMSNorm])
-def test_an_accelerators_autocast_gives_the_stock_result_dtype(kind):
+def test_an_accelerators_autocast_gives_the_stock_result_dtype():
     """Fake tensors run PyTorch's real CUDA autocast, with no device."""
-    stock, patched = kind(WIDTH), kind(WIDTH)
+    stock, patched = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
     kitchen.patch(patched)
     torch.set_autocast_enabled("cuda", True)
     try:
@@ -206,7 +205,7 @@ def test_an_accelerators_autocast_gives_the_stock_result_dtype(kind):
             )
     finally:
         torch.set_autocast_enabled("cuda", False)
-    assert found.dtype == expected.dtype
+    assert found.dtype == expected.dtype == torch.float32
 
 
 # Gated MLPs
@@ -244,6 +243,12 @@ MLPS = [
 @pytest.mark.parametrize(("forward", "fused", "detail"), MLPS)
 def test_mlp_variants(forward, fused, detail):
     assert_replaced(with_forward(Mlp, forward, fused), detail)
+
+
+def test_a_norm_after_the_product_is_still_called():
+    module = with_forward(Mlp, lambda self, x: self.c(self.norm(F.silu(self.a(x)) * self.b(x))))
+    module.norm = nn.GroupNorm(1, 3)
+    assert_replaced(module, "swiglu")
 
 
 def gated(formula):

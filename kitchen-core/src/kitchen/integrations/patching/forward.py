@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any
 
 from torch import nn
@@ -63,6 +63,11 @@ class Forward:
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(_stock(self.module()))
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads this of the module that it is given."""
+        return _stock(self.module()).__func__.__code__
 
     def __getstate__(self) -> tuple[nn.Module | None, Recipe]:
         return self.module(), self.recipe

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -50,7 +49,7 @@ def patch(model: nn.Module, *, deterministic: Level = None) -> Report:
         verdicts = thread.submit(_judge_all, sites).result()
 
     unpatch(model)
-    recipes: dict[Hashable, forward.Recipe] = {}
+    recipes: dict[tuple[type[nn.Module], tuple[Replacement, ...]], forward.Recipe] = {}
     absorbed: set[nn.Module] = set()
     replaced: list[Entry] = []
     left: list[Entry] = []

@@ -176,7 +176,8 @@ def check_forward(module: nn.Module) -> None:
 
 def check_no_size_branches(function: Function, owner: type | None = None) -> None:
     """Raise if the function, with its own file's functions that it names, may branch on a size."""
-    pending, codes = [function], list[CodeType]()
+    pending: list[Any] = [function]
+    codes: list[CodeType] = []
     while pending:
         current = inspect.unwrap(pending.pop())
         if inspect.isfunction(current) and current.__code__ not in codes:

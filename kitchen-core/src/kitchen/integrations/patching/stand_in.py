@@ -119,5 +119,5 @@ def fingerprint(value: Any) -> Hashable:
     if isinstance(value, functools.partial):
         return fingerprint((value.func, value.args, value.keywords))
     if value is None or isinstance(value, int | float | str | torch.dtype):
-        return type(value), value
+        return repr(value)
     return id(value)

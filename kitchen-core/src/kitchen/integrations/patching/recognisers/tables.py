@@ -69,9 +69,13 @@ def _layout(tables: Any) -> Layout | None:
         return None
     both = torch.stack(tables)
     width = both.shape[-1]
-    # A vectorised cosine may differ in its last bit between the body of a row and its tail.
-    if width % 2 == 0 and torch.allclose(*both.chunk(2, -1), rtol=0, atol=1e-6):
+    if width % 2 == 0 and _same(both[..., : width // 2], both[..., width // 2 :]):
         return Layout(width, "halves")
-    if width % 2 == 0 and torch.allclose(both[..., ::2], both[..., 1::2], rtol=0, atol=1e-6):
+    if width % 2 == 0 and _same(both[..., ::2], both[..., 1::2]):
         return Layout(width, "neighbours")
     return Layout(width, "none")
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    # A vectorised cosine may differ in its last bit between the body of a row and its tail.
+    return torch.allclose(first, second, rtol=0, atol=1e-6)

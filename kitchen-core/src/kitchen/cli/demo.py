@@ -1,0 +1,122 @@
+"""`kitchen demo`: a language model answers through Kitchen, and the kernels meet PyTorch's."""
+
+import argparse
+import dataclasses
+
+from rich.table import Column
+from rich.text import Text
+
+from kitchen.cli import options
+from kitchen.cli.bench import print_report
+from kitchen.cli.list import plugin_table
+from kitchen.cli.output import UsageError, console, new_table, print_json, progress
+from kitchen.dispatch.registry import backends
+from kitchen.dispatch.selection import NoKernelError
+from kitchen.integrations import demo
+from kitchen.testing import benchmark
+
+__all__ = ["HELP", "add_arguments", "run"]
+
+HELP = "run a language model through Kitchen, and time the kernels against PyTorch"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", default=demo.DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
+    add("--prompt", default="Why does bread rise? Answer in one sentence.", help="what to ask it")
+    add("--tokens", type=options.positive, default=48, metavar="N", help="the longest answer")
+    add("--no-bench", action="store_true", help="leave the table of kernels out")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not arguments.prompt.strip():
+        raise UsageError("--prompt is empty, but must hold some text")
+    try:
+        return _run(arguments)
+    except (demo.DemoError, NoKernelError) as error:
+        raise UsageError(str(error)) from None
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    prompt, tokens, printing = arguments.prompt, arguments.tokens, not arguments.json
+    plugins = backends()
+    if printing:
+        console().print("Plugins", style="bold")
+        console().print(plugin_table(plugins))
+
+    chat, notice = _load(arguments.model)
+    answer = demo.answer(chat, prompt, tokens)
+    if printing:
+        _print_answer(chat, prompt, answer)
+
+    with progress("decode", 2 * demo.TIMING_ROUNDS) as advance:
+        speed = demo.speed(chat, prompt, tokens, advance)
+    if printing:
+        _print_speed(speed)
+
+    kernels = None
+    if not arguments.no_bench:
+        steps = benchmark.steps(benchmark.select(headline=True), benchmark.QUICK)
+        with progress("bench", len(steps)) as advance:
+            kernels = benchmark.quick(advance)
+        if printing:
+            _heading("Kernels against PyTorch")
+            print_report(kernels)
+
+    if arguments.json:
+        print_json(
+            {
+                "plugins": [dataclasses.asdict(plugin) for plugin in plugins],
+                "model": chat.name,
+                "notice": notice,
+                "prompt": prompt,
+                "answer": answer.text,
+                "patch": dataclasses.asdict(answer.report),
+                "trace": [row._asdict() for row in answer.served],
+                "tokens_per_second": speed._asdict(),
+                "bench": None if kernels is None else kernels.as_json(),
+            }
+        )
+    return int(kernels is not None and bool(kernels.counts["failed"]))
+
+
+def _load(name: str) -> tuple[demo.Chat, str | None]:
+    stderr = console(stderr=True)
+    stderr.print(f"\nLoading {name}", style="dim")
+    try:
+        return demo.load(name), None
+    except demo.HubUnreachableError as error:
+        notice = f"{error}. A small model with random weights stands in, so its answer is noise."
+        stderr.print(notice, style="yellow")
+        return demo.small_random_chat(), notice
+
+
+def _heading(text: str) -> None:
+    console().print(f"\n{text}", style="bold")
+
+
+def _print_answer(chat: demo.Chat, prompt: str, answer: demo.Answer) -> None:
+    out = console()
+    _heading(f"Model: {chat.name}, in {str(chat.model.dtype).removeprefix('torch.')}")
+    out.print(Text(f"> {_printable(prompt)}", "cyan"))
+    out.print(_printable(answer.text.strip()))
+    _heading("kitchen.patch(model)")
+    out.print(str(answer.report))
+    _heading("Who served the answer")
+    table = new_table("op", "backend", Column("calls", justify="right"))
+    for op, backend, calls in answer.served:
+        table.add_row(op, backend, str(calls))
+    out.print(table)
+
+
+def _print_speed(speed: demo.Speed) -> None:
+    _heading("Decoding")
+    console().print(
+        f"stock {speed.stock:.1f} tokens/s, patched {speed.patched:.1f} tokens/s"
+        f" ({speed.patched / speed.stock:.2f}x). Linears and attention are PyTorch's in both."
+    )
+
+
+def _printable(text: str) -> str:
+    """A model may write anything, and a terminal would obey its control characters."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)

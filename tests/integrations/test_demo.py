@@ -1,0 +1,121 @@
+"""`kitchen demo`, against a hub on the loopback interface or none at all."""
+
+import http.server
+import json
+import socket
+import sys
+import threading
+import time
+
+import pytest
+
+from kitchen.cli import main
+from kitchen.integrations import demo
+from kitchen.testing import benchmark
+
+QUICK = ["demo", "--tokens", "3", "--no-bench"]
+
+
+@pytest.fixture
+def hub_at(monkeypatch, tmp_path):
+    """Points the hub's client at a local port, with an empty cache."""
+    pytest.importorskip("transformers")
+    from huggingface_hub import constants
+
+    def hub_at(port):
+        template = f"http://127.0.0.1:{port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**6)
+
+    return hub_at
+
+
+@pytest.fixture
+def no_hub(hub_at):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hub_at(closed.getsockname()[1])
+        yield closed
+
+
+@pytest.mark.usefixtures("no_hub")
+def test_without_a_network_a_small_model_stands_in(capsys, monkeypatch):
+    one_row = benchmark.select(headline=True)[-1:]
+    monkeypatch.setattr(benchmark, "quick", lambda step: benchmark.run(one_row, benchmark.QUICK))
+    assert main(["demo", "--tokens", "3", "--prompt", "[bold]Hi\x1b[2J"]) == 0
+    out, err = capsys.readouterr()
+    assert "the hub cannot be reached" in err
+    assert "> [bold]Hi\\x1b[2J" in out
+    parts = ["reference", "random weights", "Replaced 17 modules", "swiglu", "tokens/s", "Target:"]
+    for part in parts:
+        assert part in out
+        out = out[out.index(part) :]
+
+
+def test_a_hub_that_never_answers_is_given_up_on(no_hub, monkeypatch):
+    no_hub.listen()
+    monkeypatch.setattr(demo, "_HUB_SECONDS", 0.2)
+    start = time.monotonic()
+    with pytest.raises(demo.HubUnreachableError, match="Timeout"):
+        demo.load(demo.DEFAULT_MODEL)
+    assert time.monotonic() - start < 60
+
+
+@pytest.mark.usefixtures("no_hub")
+def test_json_for_a_model_in_a_folder(build, tmp_path, capsys):
+    import tokenizers
+    import transformers
+
+    words = tokenizers.models.WordLevel({f"w{index}": index for index in range(96)}, "w3")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    tokenizer.save_pretrained(tmp_path / "model")
+    build(eos_token_id=None).save_pretrained(tmp_path / "model")
+    command = [*QUICK, "--model", str(tmp_path / "model"), "--prompt", "w7"]
+
+    assert main([*command, "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["format_version"] == 1 and result["notice"] is None
+    assert result["answer"] == demo.load(str(tmp_path / "model")).answer("w7", 3) != ""
+    calls = {row["op"]: row["calls"] for row in result["trace"]}
+    assert calls == {"rms_norm": 15, "rotary": 6, "swiglu": 6}
+    assert len(result["patch"]["replaced"]) == 9
+    assert min(result["tokens_per_second"].values()) > 0
+
+    assert main([*command, "--tokens", "99999"]) == 2
+    assert "takes at most 2048" in capsys.readouterr().err
+
+
+def test_a_mistyped_name_is_a_usage_error(hub_at, capsys):
+    class NotFound(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(404)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), NotFound) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        hub_at(server.server_port)
+        try:
+            assert main([*QUICK, "--model", "someone/mistyped"]) == 2
+        finally:
+            server.shutdown()
+    assert "'someone/mistyped' is not a folder, and the hub has no" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("no_hub")
+def test_other_mistakes(tmp_path, capsys):
+    for options, message in [
+        (["--model", "./no/such/folder"], "neither a folder nor a name"),
+        (["--model", str(tmp_path)], "cannot be loaded as a causal language model"),
+        (["--prompt", " "], "--prompt is empty"),
+        (["--tokens", "0"], "whole number from 1"),
+    ]:
+        assert main([*QUICK, *options]) == 2
+        assert message in capsys.readouterr().err
+
+
+def test_without_transformers_it_says_what_to_install(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert main(QUICK) == 2
+    assert "pip install 'transformers>=5'" in capsys.readouterr().err
