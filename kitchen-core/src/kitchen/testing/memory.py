@@ -16,8 +16,8 @@ NAN = -1
 POISON = -11
 FINITE = 0x3D3D
 
-# A margin holds a whole stray row of any sample, and keeps the alignment of the allocation.
-_MARGIN_BYTES = 1 << 16
+# A margin holds a whole stray row of a real model, and keeps the alignment of the allocation.
+_MARGIN_BYTES = 1 << 15
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -31,7 +31,7 @@ class Region:
     """One allocation, filled with a pattern, and the tensors that lie in it."""
 
     def __init__(self, size: int, device: torch.device, fill: int, margin: int) -> None:
-        words = (size + 1) // 2 + margin
+        words = (size + 7) // 8 * 4 + margin if margin else (size + 1) // 2
         self._words = torch.full((words,), fill, dtype=torch.int16, device=device)
         self._margin = margin
         self._before = self._words
@@ -56,6 +56,8 @@ class Region:
             now = now.clone()
             for tensor in self.tensors:
                 _same_place(now, tensor).copy_(_same_place(self._before, tensor))
+        if self._margin:  # Wider integers compare faster.
+            return not torch.equal(now.view(torch.int64), self._before.view(torch.int64))
         return not torch.equal(now, self._before)
 
 

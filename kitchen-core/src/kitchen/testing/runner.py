@@ -65,7 +65,9 @@ def check(
                 for subject in group:
                     _check_op(material, subject, scope, report, unsafe)
                 if unsafe.isdisjoint(f"{s.name}/{op}" for s in group for op in material.reach):
-                    _check_required(material, backend, scope, report)
+                    whole = scope.has_kernel(backend)
+                    for name in [backend] if whole else [subject.name for subject in group]:
+                        _check_required(material, name, scope, report)
             advance(material.op.name)
 
     for backend, group in backends.items():
@@ -155,7 +157,7 @@ def _outcome(
 
 
 def _check_required(material: Material, backend: str, scope: Scope, report: Report) -> None:
-    """Some kernel of the backend must serve each call of a required sample, backward included."""
+    """The backend, or the kernels of one name, must serve required samples, backward included."""
     patterns = scope.case_patterns(backend, material, REQUIRED)
     for case in material.cases("base") if patterns else ():
         if not case.problem.sample.required or not _matches(case.name, patterns):
@@ -182,22 +184,21 @@ def _check_coverage(backend: str, group: Sequence[Subject], scope: Scope, report
     if (not outcomes or only_declined) and not passed_over:
         cause = "its kernels declined every case" if outcomes else "no case in scope applies to it"
         report.add(Outcome(backend, "", "", "", "failed", f"it ran nothing: {cause}"))
-    if scope.narrowed:
-        return
     for subject in group:
         for op, level in _untried_claims(subject, outcomes):
-            detail = f"it claims to be {level}, but no case was served by such kernels alone"
-            report.add(Outcome(subject.name, op, str(level), "", "failed", detail))
+            if scope.has_all_cases(subject.name, op, level):
+                detail = f"it claims to be {level}, but no case was served by such kernels alone"
+                report.add(Outcome(subject.name, op, level, "", "failed", detail))
 
 
-def _untried_claims(
-    subject: Subject, outcomes: Sequence[Outcome]
-) -> Iterator[tuple[str, Guarantee]]:
-    tried = {(op, o.check) for o in outcomes if o.kernel == subject.name for op in o.served}
-    ran = {op for op, _ in tried}
+def _untried_claims(subject: Subject, outcomes: Sequence[Outcome]) -> Iterator[tuple[str, str]]:
+    """A kernel that declined every case, as one for other hardware does, is let off."""
+    own = [outcome for outcome in outcomes if outcome.kernel == subject.name]
+    tried = {(op, o.check) for o in own for op in o.served}
+    absent = {op for o in own for op in o.declined} - {op for op, _ in tried}
     for op, candidate in subject.kernels.items():
-        if op in ran and candidate.guarantee and (op, str(candidate.guarantee)) not in tried:
-            yield op, candidate.guarantee
+        if candidate.guarantee and op not in absent and (op, str(candidate.guarantee)) not in tried:
+            yield op, str(candidate.guarantee)
 
 
 def record_digests(

@@ -85,8 +85,6 @@ class Scope:
         self.narrowed = bool(self._ops or self._checks) or any(
             f != _Filter(f.kernel) for f in self._filters
         )
-        #: Whether single cases were chosen.
-        self.by_case = any(f.case != "*" for f in self._filters)
 
         if self.device.type == "meta":
             raise ValueError("the device is 'meta', but the kit needs one that holds data")
@@ -107,6 +105,15 @@ class Scope:
         if op is not None and self._ops and op not in self._ops:
             return False
         return any(op is None or fnmatchcase(op, f.op) for f in self._matching(kernel))
+
+    def has_all_cases(self, kernel: str, op: str, check: str) -> bool:
+        """Does this check run in full on this very op?"""
+        if (self._ops and op not in self._ops) or (self._checks and check not in self._checks):
+            return False
+        return any(
+            fnmatchcase(op, f.op) and fnmatchcase(check, f.check) and f.case == "*"
+            for f in self._matching(kernel)
+        )
 
     def materials(self) -> list[Material]:
         """Return the ops to take samples from."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from kitchen.dispatch import modes, plan, registry, selection, tracing
 from kitchen.dispatch.call import Call
@@ -74,7 +74,7 @@ class _GuardedOutputs(TorchDispatchMode):
         def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
             name = str(len(outputs.regions))
             # The region's own memory must not be moved into another.
-            with torch.utils._python_dispatch._disable_current_modes():
+            with _disable_current_modes():
                 tensor = outputs.allocate(name, shape, strides, dtype)
                 outputs.regions[name].remember()
             return tensor

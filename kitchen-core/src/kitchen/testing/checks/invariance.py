@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -82,8 +82,9 @@ class _Baseline:
                 needed[name] = _select(self.tensors[name], dims, real)
         return finding._replace(fault=_difference(kept, needed, "in the sample's own batch"))
 
-    def threaded(self, make: Callable[[Problem], Problem]) -> Finding:
-        case, before = Case("", "shape", make(self.case.problem)), torch.get_num_threads()
+    def threaded(self, crowd: tuple[Tokens, Sequence[int]] | None) -> Finding:
+        problem = self.case.problem if crowd is None else _take(self.case.problem, *crowd)
+        case, before = Case("", "shape", problem), torch.get_num_threads()
         try:
             torch.set_num_threads(1)
             finding, needed = self._run(case)
@@ -141,7 +142,7 @@ def _arrangements(size: int) -> dict[str, list[int]]:
     rows = list(range(size))
     arrangements = {
         "alone": rows[-1:],
-        "chunk": rows[: size - size // 3 - 1 or 1] if size > 3 else rows[1:],
+        "chunk": rows[1 : size // 2 + 2],
         "shuffled": [*reversed(rows), *rows[:1]],
         "padded": [*[_PADDING] * 3, *rows, _PADDING],
     }
@@ -172,11 +173,10 @@ def invariant(material: Material, subject: Subject) -> Iterator[Trial]:
                     judge = functools.partial(baseline.rearranged, axis, rows)
                     yield f"{base.name}.{axis.name}_{name}", judge
 
-        make: Callable[[Problem], Problem] = lambda same: same  # noqa: E731
+        crowd = None
         if sample.varied and longest is not None:
-            rows = _crowd(problem, longest)
-            yield f"{base.name}.crowd", functools.partial(baseline.rearranged, longest, rows)
-            make = functools.partial(_take, axis=longest, rows=rows)
+            crowd = (longest, _crowd(problem, longest))
+            yield f"{base.name}.crowd", functools.partial(baseline.rearranged, *crowd)
         large = max(meta.numel for meta in problem.results) > _CROWD // 16
         if subject.device.type == "cpu" and (sample.varied or large):
-            yield f"{base.name}.threads", functools.partial(baseline.threaded, make)
+            yield f"{base.name}.threads", functools.partial(baseline.threaded, crowd)

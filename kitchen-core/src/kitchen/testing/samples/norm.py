@@ -164,17 +164,18 @@ def _norms(
         sample("long_rows", (Tokens("tokens", 2), Channels("width", 16411))),
     ]
     if not adaptive:
-        return [*samples, _changed(samples[4], "bare", **dict.fromkeys(parameters))]
+        return [*samples, _changed(samples, "tail", "bare", **dict.fromkeys(parameters))]
     per_token = dict.fromkeys(parameters, Input(rows(72)))
     shared_shift = Input((1, 1, Channels("width", 576)), torch.float32)
     return [
         *samples,
-        _changed(samples[0], "per_token", **per_token),
-        _changed(samples[2], "shared_shift", shift=shared_shift),
+        _changed(samples, "small", "per_token", **per_token),
+        _changed(samples, "smollm2", "shared_shift", shift=shared_shift),
     ]
 
 
-def _changed(sample: Sample, name: str, **arguments: Any) -> Sample:
+def _changed(samples: Sequence[Sample], model: str, name: str, **arguments: Any) -> Sample:
+    sample = next(sample for sample in samples if sample.name == model)
     changed = {**sample.arguments, **arguments}
     return dataclasses.replace(sample, name=name, arguments=changed, varied=False)
 
@@ -183,15 +184,15 @@ def _rms_norms(function: Callable[..., Any], *, residual: bool = False) -> list[
     samples = _norms(function, ["weight"], residual=residual)
     # So small a weight is lost if the offset is added in a 16-bit dtype.
     weight = Input((Channels("width", 576),), spread=0.05)
-    return [*samples, _changed(samples[2], "gemma", weight=weight, weight_offset=1.0)]
+    return [*samples, _changed(samples, "smollm2", "gemma", weight=weight, weight_offset=1.0)]
 
 
 def _layer_norms(function: Callable[..., Any], *, residual: bool = False) -> list[Sample]:
     samples = _norms(function, ["weight", "bias"], residual=residual)
     return [
         *samples,
-        _changed(samples[0], "no_bias", bias=None),
-        _changed(samples[0], "no_weight", weight=None),
+        _changed(samples, "small", "no_bias", bias=None),
+        _changed(samples, "small", "no_weight", weight=None),
     ]
 
 

@@ -49,7 +49,13 @@ def _table_gradient_terms(given: Arguments, *grads: Tensor) -> dict[str, Tensor]
 
 
 def _tables(
-    name: str, positions: Input, dim: int, *, required: bool = True, **options: Any
+    name: str,
+    positions: Input,
+    dim: int,
+    *,
+    required: bool = True,
+    varied: bool = False,
+    **options: Any,
 ) -> Sample:
     return Sample(
         name,
@@ -57,7 +63,7 @@ def _tables(
         {"positions": positions, "dim": dim, **options},
         dtypes=FLOATS if positions.below is None else _INDICES,
         required=required,
-        varied=name.startswith("small"),
+        varied=varied,
     )
 
 
@@ -74,8 +80,10 @@ _MASK = Input((3,), torch.bool, below=2)
 
 rotary_tables = Samples(
     [
-        _tables("small", Input(_TOKENS, below=4096), 38),
-        _tables("small_floats", Input(_TOKENS, spread=20), 38, inv_freq=_frequencies(19)),
+        _tables("small", Input(_TOKENS, below=4096), 38, varied=True),
+        _tables(
+            "small_floats", Input(_TOKENS, spread=20), 38, varied=True, inv_freq=_frequencies(19)
+        ),
         _tables("qwen3", Input(_TOKENS, below=40960), 128, theta=1e6),
         _tables("yarn", Input(_TOKENS, below=131072), 64, scaling=1.14, inv_freq=_frequencies(32)),
         _tables("first_tokens", Input(_TOKENS, below=3), 64),

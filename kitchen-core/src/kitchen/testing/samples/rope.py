@@ -48,10 +48,10 @@ def _table_terms(inputs: _Pair, grads: tuple[Tensor | None, ...], given: Argumen
         table = torch.zeros_like(given.freqs_cis, requires_grad=True)
         sizes = [None if x is None else x.abs() for x in inputs]
         results = rope_op.reference(*sizes, table, given.interleaved)
-        total = sum(
-            (r * grad).sum() for r, grad in zip(results, grads, strict=True) if r is not None
-        )
-        return torch.autograd.grad(total, table)[0]
+        used = [
+            (r, g) for r, g in zip(results, grads, strict=True) if r is not None and g is not None
+        ]
+        return torch.autograd.grad([r for r, _ in used], table, [g for _, g in used])[0]
 
 
 def _rope_gradient_terms(given: Arguments, *grads: Tensor | None) -> dict[str, Tensor | None]:
@@ -69,10 +69,8 @@ def _rotary_terms(given: Arguments, q: Tensor | None, k: Tensor | None) -> _Pair
 
 def _rotary_gradient_terms(given: Arguments, *grads: Tensor) -> dict[str, Tensor | None]:
     layout = ((*given.cos.shape, 2, 2), given.interleaved, given.offset)
-    matrix = sum(
-        rope_table_backward_op.reference(grad, x.abs(), *layout)
-        for grad, x in zip(grads, (given.q, given.k), strict=True)
-    )
+    matrix = rope_table_backward_op.reference(grads[0], given.q.abs(), *layout)
+    matrix = matrix + rope_table_backward_op.reference(grads[1], given.k.abs(), *layout)
     q, k = _rotary_terms(given, *grads)
     cos, sin = matrix[..., 0, 0] + matrix[..., 1, 1], matrix[..., 0, 1] + matrix[..., 1, 0]
     return {"q": q, "k": k, "cos": cos, "sin": sin}
