@@ -222,7 +222,7 @@ def test_memory_that_pytorch_does_not_see_is_counted(add_backend, scratch, statu
     if result.status == "not judged":
         pytest.skip(result.notes["Kitchen"])
     assert result.status == status
-    assert result.kitchen.value == pytest.approx(scratch, abs=2 << 20)
+    assert result.kitchen.value == pytest.approx(scratch, abs=1 << 20)
 
 
 def test_the_import_is_timed_in_other_processes():
@@ -281,3 +281,9 @@ def test_an_op_without_workloads_is_timed_on_its_samples(outside_op):
     result = measure(row)
     assert (result.name, result.kernels, result.notes) == ("difference rows", ("reference",), {})
     assert result.peers["eager"].spelling == "reference"
+
+
+def test_samples_that_do_not_load_leave_the_other_rows(outside_op, monkeypatch):
+    monkeypatch.setattr(ops.outside_difference, "samples", "outside.missing:SAMPLES")
+    with pytest.warns(RuntimeWarning, match="leaves outside_difference out: ModuleNotFoundError"):
+        assert len(benchmark.rows()) > len(TIMED)

@@ -85,7 +85,9 @@ class Case:
         self._originals = [tensor.clone() for tensor in self._inputs] if self.op.writes else []
         self._saved: list[Tensor] = []
         with torch.autograd.graph.saved_tensors_hooks(self._note_saved, lambda tensor: tensor):
-            self.run = self.bind(self.function)
+            self.bind(self.function)
+        # Once more, since the hooks would slow Kitchen's backward pass and no peer's.
+        self.run = self.bind(self.function)
 
     def _note_saved(self, tensor: Tensor) -> Tensor:
         self._saved.append(tensor.detach())

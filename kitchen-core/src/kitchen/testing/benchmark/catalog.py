@@ -5,12 +5,13 @@ An op whose samples are `package.samples.family:name` has its rows in the list `
 """
 
 import importlib
-import importlib.util
+import warnings
 from collections.abc import Iterable, Sequence
 
 from kitchen.dispatch import modes
 from kitchen.dispatch.op import Op, ops
 from kitchen.testing.benchmark import targets
+from kitchen.testing.benchmark.results import summary
 from kitchen.testing.benchmark.sampled import sampled_rows
 from kitchen.testing.benchmark.startup import ImportTime
 from kitchen.testing.benchmark.workload import Row, Workload
@@ -29,15 +30,21 @@ def _family_rows(op: Op) -> Sequence[Row]:
         raise
 
 
+def _rows_for(op: Op) -> Sequence[Row]:
+    family = _family_rows(op)
+    covered = {modes.op_name(row.function) for row in family if isinstance(row, Workload)}
+    return family if op.name in covered else sampled_rows(op)
+
+
 def rows() -> list[Row]:
     """Return every row, in the order of the report."""
     found: dict[str, Row] = {}
     for op in ops:
-        family = _family_rows(op)
-        covered = any(
-            isinstance(r, Workload) and modes.op_name(r.function) == op.name for r in family
-        )
-        found.update({row.name: row for row in (family if covered else sampled_rows(op))})
+        try:
+            found.update({row.name: row for row in _rows_for(op)})
+        except Exception as error:  # Whatever one plugin's data raises, the others go on.
+            message = f"the benchmark leaves {op.name} out: {summary(error)}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
     return sorted([*found.values(), ImportTime()], key=lambda row: targets.rank(row.target))
 
 

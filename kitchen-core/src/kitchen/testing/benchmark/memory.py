@@ -4,10 +4,12 @@ PyTorch's allocator does not see what a native CPU kernel takes from `malloc`. T
 process's resident memory sees everything.
 """
 
+import contextlib
 import ctypes
 import gc
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
@@ -23,16 +25,32 @@ from kitchen.testing.benchmark.timing import Run
 from kitchen.testing.benchmark.workload import TINY_SHAPE, Workload
 
 SCRATCH_PER_THREAD = 256 << 10
-# Resident memory can grow by a whole huge page for one byte.
-RESOLUTION = 2 << 20
+# The system counts resident pages in batches, and Python allocates a little too.
+RESOLUTION = 1 << 20
 _PROBE_BYTES = 8 << 20
 _RESET_PEAK = "5"
+_PR_SET_THP_DISABLE, _PR_GET_THP_DISABLE = 41, 42
 
 
 def _resident() -> tuple[int, int]:
     """Return the peak of resident bytes, and how many of those now resident are mapped files."""
     fields = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
     return int(fields["VmHWM"]) << 10, int(fields["RssFile"]) << 10
+
+
+@contextlib.contextmanager
+def _small_pages() -> Iterator[None]:
+    """Turn huge pages off for the process. One would count megabytes that nobody touched."""
+
+    def control(option: int, value: int) -> int:
+        return ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+    changed = control(_PR_GET_THP_DISABLE, 0) == 0 and control(_PR_SET_THP_DISABLE, 1) == 0
+    try:
+        yield
+    finally:
+        if changed:
+            control(_PR_SET_THP_DISABLE, 0)
 
 
 def _resident_peak(run: Run) -> tuple[int, object]:
@@ -46,7 +64,8 @@ def _resident_peak(run: Run) -> tuple[int, object]:
         before, code_before = _resident()
     except (AttributeError, KeyError, OSError) as error:
         raise UnavailableError(f"the peak of resident memory cannot be reset: {error}") from error
-    returned = run()
+    with _small_pages():
+        returned = run()
     after, code_after = _resident()
     return after - before - (code_after - code_before), returned
 
