@@ -283,7 +283,7 @@ def test_an_op_without_workloads_is_timed_on_its_samples(outside_op):
     assert result.peers["eager"].spelling == "reference"
 
 
-def test_samples_that_do_not_load_leave_the_other_rows(outside_op, monkeypatch):
-    monkeypatch.setattr(ops.outside_difference, "samples", "outside.missing:SAMPLES")
-    with pytest.warns(RuntimeWarning, match="leaves outside_difference out: ModuleNotFoundError"):
-        assert len(benchmark.rows()) > len(TIMED)
+def test_samples_that_do_not_load_leave_the_other_rows(monkeypatch):
+    monkeypatch.setattr(ops.varlen_positions, "samples", "nowhere.samples:SAMPLES")
+    with pytest.warns(RuntimeWarning, match="leaves varlen_positions out: ModuleNotFoundError"):
+        assert benchmark.select(["swiglu"])
