@@ -3,10 +3,10 @@
 docs/backends.md shows how the parts fit.
 """
 
+from kitchen.dispatch.autograd import Backward, Saved
 from kitchen.dispatch.call import Call
 from kitchen.dispatch.hooks import hookimpl
 from kitchen.dispatch.kernel import Backend, Candidate, Guarantee, Kernel
-from kitchen.dispatch.library import Backward, Saved
 from kitchen.dispatch.meta import TensorMeta
 from kitchen.dispatch.op import Op, ops
 from kitchen.dispatch.predicates import (

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kitchen.dispatch import library, registry, shortcut
+from kitchen.dispatch import autograd, library, registry, shortcut
 from kitchen.dispatch.kernel import check_name
 from kitchen.dispatch.signature import Signature
 
@@ -45,7 +46,7 @@ class Op:
         reference: Callable[..., Any],
         check: Callable[..., Any],
         check_values: Callable[..., None] | None = None,
-        backward: library.Backward | None = None,
+        backward: autograd.Backward | None = None,
         writes: tuple[str, ...] = (),
         samples: str | None = None,
     ) -> None:
@@ -73,10 +74,18 @@ class Op:
         #: The public functions that spell this op, by name.
         self.functions: dict[str, Callable[..., Any]] = {}
         self.plans: dict[tuple[Any, ...], Plan] = {}
+        self.misses = 0
         self.routes: dict[tuple[Any, ...], Route] = {}
         self.torch_op = library.register(self)
         self.call = self.caller()
         registry.add_op(self)
+
+    @functools.cached_property
+    def call_with_gradients(self) -> Callable[..., Any]:
+        """Where `call` sends plain tensors that need a gradient."""
+        if self.writes:
+            return functools.partial(library.call_through_torch, self)
+        return autograd.eager_function(self)
 
     def caller(self, **spelling: str) -> Callable[..., Any]:
         """Return a function like `call` whose errors use other names: `caller(q="x")`."""

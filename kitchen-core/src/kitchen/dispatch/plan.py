@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,9 +18,13 @@ from kitchen.dispatch.meta import TensorMeta
 if TYPE_CHECKING:
     from kitchen.dispatch.op import Op
 
-# For each op. A full cache is emptied: that needs no lock and no bookkeeping on a hit, and costs
-# a shape that is still in use one more miss.
-MAX_PLANS = 512
+# The cache of each op holds this many plans. When it is full the newest make room: where shapes
+# change on every call, plans then die young, before the garbage collector has to look at them.
+# Evicting the oldest instead makes such a call cost three times as much.
+MAX_PLANS = 256
+_NEWEST = 16
+# So that old shapes do not keep their places for ever, a cache is emptied after this many misses.
+MAX_MISSES = 4096
 
 #: Takes a shape and strides, as plain tuples, and a dtype, and returns an uninitialised tensor.
 Allocator = Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]
@@ -64,9 +69,16 @@ def make_plan(op: Op, key: tuple[Any, ...]) -> Plan:
     if candidate is None:
         raise route.failure(call)
     plan = _new_tuple(Plan, (bind(call, candidate), call, candidate))
-    if len(op.plans) >= MAX_PLANS:
-        op.plans.clear()
-    op.plans[key] = plan
+    plans = op.plans
+    op.misses += 1
+    if op.misses >= MAX_MISSES:
+        op.misses = 0
+        plans.clear()
+    elif len(plans) >= MAX_PLANS:
+        with contextlib.suppress(KeyError):  # Another thread has emptied it.
+            for _ in range(_NEWEST):
+                plans.popitem()
+    plans[key] = plan
     return plan
 
 

@@ -86,7 +86,7 @@ class Route:
         self.has_hooks = bool(self.hook.get_hookimpls())
 
     def _read_overrides(self) -> tuple[list[str], bool]:
-        """Return the names that `use` blocks give, innermost first, and whether only those serve."""
+        """Return the names that `use` blocks give, innermost first, and if only they serve."""
         named: list[str] = []
         for override in reversed(self._mode.overrides):
             if self._binds(override):

@@ -1,6 +1,6 @@
 """The function through which an op is called.
 
-An eager call on plain tensors that needs no gradient goes straight to its plan, because the
+An eager call on plain tensors goes straight to its plan, or to autograd, because the
 torch.library machinery costs more than a small kernel does. Even a loop over the arguments would
 show in that time, so the function is written out for each op, as `dataclasses` does for
 `__init__`. Only the names of the reference's parameters enter its source.
@@ -26,24 +26,27 @@ def make(_op, _plans, _parameters, _spelling):
     def call({arguments}):
         try:
             {conversions}
-            _key = None
-            if not (
+            _direct = not (
                 _is_dynamo_compiling()
                 or {subclasses}
-                or (_is_grad_enabled() and ({gradients}))
                 or _dispatch_modes()
                 or _function_mode()
                 or _functorch()
                 or _jit_tracing()
                 or _profiling()
                 or _forward_ad._current_level >= 0
-            ):
-                try:
-                    if {addresses}:
-                        _key = (_state.mode, _deterministic(), {fields})
-                except RuntimeError:
-                    pass  # A sparse or nested tensor. The other way says so.
-            if _key is None:
+            )
+            try:
+                _direct = _direct and {addresses}
+            except RuntimeError:
+                _direct = False  # A sparse tensor. The other way says so.
+            if not _direct:
+                return _call_through_torch(_op, {arguments})
+            if _is_grad_enabled() and ({gradients}):
+                return _op.call_with_gradients({arguments})
+            try:
+                _key = (_state.mode, _deterministic(), {fields})
+            except RuntimeError:  # A nested tensor, likewise.
                 return _call_through_torch(_op, {arguments})
             _plan = _plans.get(_key) or _make_plan(_op, _key)
             if _open_traces:

@@ -45,7 +45,7 @@ class Parameter(NamedTuple):
                 return value
             kind = numbers.Real if self.type is float else numbers.Integral
             if isinstance(value, kind) and not isinstance(value, bool):
-                return self.type(value)
+                return self.type(value)  # type: ignore[call-overload]
         elif self.type is tuple:
             if isinstance(value, list | tuple):
                 return tuple(value)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kitchen.dispatch.library import Backward, Saved
+from kitchen.dispatch.autograd import Backward, Saved
 from kitchen.dispatch.meta import TensorMeta, dtype_name
 from kitchen.dispatch.op import Op
 from kitchen.ops.checks import (
@@ -325,7 +325,7 @@ add_op = Op(
     family="activation",
     reference=_add,
     check=_check_add,
-    backward=Backward(_add_gradients),
+    backward=Backward(_add_gradients, describes=("a", "b")),
     samples=_SAMPLES + "add",
 )
 

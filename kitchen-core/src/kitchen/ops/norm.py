@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kitchen.dispatch.library import Backward, Saved
+from kitchen.dispatch.autograd import Backward, Saved
 from kitchen.dispatch.meta import TensorMeta
 from kitchen.dispatch.op import Op
 from kitchen.ops.activation import Gradients, summed_to
@@ -331,7 +331,7 @@ def _adaptive(backward_op: Op) -> Backward:
             gradients["shift"] = summed_to(grad, saved.meta("shift"))
         return gradients
 
-    return Backward(formula, saves=("x", "scale"))
+    return Backward(formula, saves=("x", "scale"), describes=("shift",))
 
 
 # Ops and public functions

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from kitchen.dispatch.library import Backward, Saved
+from kitchen.dispatch.autograd import Backward, Saved
 from kitchen.dispatch.meta import TensorMeta, dtype_name
 from kitchen.dispatch.op import Op
 from kitchen.ops.activation import Gradients, summed_to
@@ -169,6 +169,7 @@ rotary_tables_op = Op(
         _rotary_tables_gradients,
         saves=("positions", "inv_freq", "cos", "sin"),
         results=("cos", "sin"),
+        describes=("positions", "inv_freq"),
     ),
     samples=_SAMPLES + "rotary_tables",
 )

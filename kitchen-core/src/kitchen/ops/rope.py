@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from kitchen.dispatch.library import Backward, Saved
+from kitchen.dispatch.autograd import Backward, Saved
 from kitchen.dispatch.meta import TensorMeta
 from kitchen.dispatch.op import Op
 from kitchen.ops.activation import Gradients
@@ -395,7 +395,7 @@ def _rotary_gradients(saved: Saved, grad_q: Tensor | None, grad_k: Tensor | None
     return gradients
 
 
-def _with_inputs_for(tables: tuple[str, ...]) -> Callable[[set[str]], tuple[str, ...]]:
+def _with_inputs_for(tables: tuple[str, ...]) -> Callable[[frozenset[str]], tuple[str, ...]]:
     """Only the gradient of a table needs q and k, so a fixed table lets them be freed."""
     return lambda wanted: ("q", "k", *tables) if wanted.intersection(tables) else tables
 

@@ -124,11 +124,11 @@ class _NewShapes(Workload):
     """Goes round more tiny shapes than the dispatcher remembers, so that every call misses."""
 
     def timed(self, case: Case) -> tuple[Run, int]:
-        sizes = range(1, 5)
-        shapes = ((1, a, b, w) for w in itertools.count(2, 2) for a in sizes for b in sizes)
+        sizes = list(itertools.product(range(1, 5), repeat=3))
+        shapes = ((*leading, width) for width in itertools.count(2, 2) for leading in sizes)
         calls = [
             self.arguments(case.make, shape)
-            for shape in itertools.islice(shapes, 2 * plan.MAX_PLANS)
+            for shape in itertools.islice(shapes, plan.MAX_MISSES + 1)
         ]
 
         def run() -> None:

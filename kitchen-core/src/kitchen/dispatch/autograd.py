@@ -1,0 +1,143 @@
+"""An op's backward pass, as the spec declares it and as autograd runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kitchen.dispatch import modes
+from kitchen.dispatch.meta import TensorMeta
+
+if TYPE_CHECKING:
+    from kitchen.dispatch.op import Op
+
+
+class Saved:
+    """What a forward call left for its backward pass.
+
+    Each scalar argument and each saved tensor is an attribute under its own name.
+    """
+
+    _wanted: frozenset[str]
+    _metas: dict[str, TensorMeta]
+
+    def wants(self, name: str) -> bool:
+        """Is the gradient of this argument needed?"""
+        return name in self._wanted
+
+    def meta(self, name: str) -> TensorMeta:
+        """Describe an argument that the backward pass names in `describes`."""
+        return self._metas[name]
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+class Backward(NamedTuple):
+    """The backward pass of an op.
+
+    Attributes:
+        formula: Takes a `Saved` and the gradient of each result, and returns gradients by the
+            name of the argument. Of several results, an unused one has the gradient None. It
+            does its work by calling other ops, so that the work is dispatched too.
+        saves: The tensors to keep: arguments by name, and results by their names in `results`.
+            It may be a function of the set of arguments whose gradients are wanted.
+        results: Names for the results, if one is saved.
+        describes: The arguments whose metadata is needed, without keeping their memory.
+    """
+
+    formula: Callable[..., Mapping[str, Tensor | None]]
+    saves: tuple[str, ...] | Callable[[frozenset[str]], tuple[str, ...]] = ()
+    results: tuple[str, ...] = ()
+    describes: tuple[str, ...] = ()
+
+
+class _Recipe(NamedTuple):
+    """What depends only on which gradients are wanted."""
+
+    wanted: frozenset[str]
+    saves: tuple[str, ...]
+    places: tuple[int, ...]  # Of each saved tensor, among the arguments and then the results.
+    returns: tuple[str | None, ...]  # For each input of the node, the name of a wanted gradient.
+
+
+def node_functions(op: Op) -> tuple[Callable[..., None], Callable[..., Any]]:
+    """Return `keep(ctx, arguments, mode, output)` and `backward(ctx, *grads)` for an op."""
+    names, count, rule = op.signature.names, op.signature.tensor_count, op.backward
+    returns_tuple = op.signature.returns_tuple
+    recipes: dict[tuple[bool, ...], _Recipe] = {}
+
+    if rule is None:
+
+        def refuse(ctx: Any, *grads: Tensor | None) -> None:
+            what = "second derivative" if op.name.endswith("_backward") else "backward pass"
+            raise NotImplementedError(f"Kitchen has no {what} for {op.name}")
+
+        return lambda *unused: None, refuse
+
+    def make_recipe(needs: tuple[bool, ...]) -> _Recipe:
+        wanted = frozenset(name for name, needed in zip(names, needs, strict=False) if needed)
+        saves = rule.saves(wanted) if callable(rule.saves) else rule.saves
+        places = tuple(map((names + rule.results).index, saves))
+        returns = tuple(name if name in wanted else None for name in names)
+        return recipes.setdefault(needs, _Recipe(wanted, saves, places, returns))
+
+    def keep(ctx: Any, arguments: tuple[Any, ...], mode: str, output: Any) -> None:
+        recipe = recipes.get(ctx.needs_input_grad) or make_recipe(ctx.needs_input_grad)
+        values = arguments + (output if returns_tuple else (output,))
+        ctx.save_for_backward(*[values[place] for place in recipe.places])
+        ctx.set_materialize_grads(False)
+        attributes = dict(zip(names[count:], arguments[count:], strict=True), _wanted=recipe.wanted)
+        if rule.describes:
+            described = {name: arguments[names.index(name)] for name in rule.describes}
+            attributes["_metas"] = {name: describe(value) for name, value in described.items()}
+        # A `use` block that was narrowed to this op also binds whatever its backward pass calls.
+        ctx.kept = (recipe, attributes, f"{mode}backward={op.name};" if " ops=" in mode else mode)
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        recipe, attributes, mode = ctx.kept
+        for grad in grads:
+            if grad is not None:
+                break
+        else:
+            return (None,) * len(names)
+        saved = Saved()
+        saved.__dict__ = dict(zip(recipe.saves, ctx.saved_tensors), **attributes)  # noqa: B905
+        if mode:
+            with modes.Block(mode):
+                gradients = rule.formula(saved, *grads)
+        else:
+            gradients = rule.formula(saved, *grads)
+        return tuple(map(gradients.get, recipe.returns))
+
+    return keep, backward
+
+
+def describe(tensor: Tensor | None) -> TensorMeta | None:
+    """Return the metadata of a tensor that may be fake, and so has no address."""
+    if tensor is None:
+        return None
+    return TensorMeta(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+
+def eager_function(op: Op) -> Callable[..., Any]:
+    """Return a call that records the op for autograd, for plain tensors that no tracer watches.
+
+    It does what the torch.library op does, in a third of the time.
+    """
+    keep, backward = node_functions(op)
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = op.call(*arguments)  # Gradients are off here, so this goes straight to the plan.
+        keep(ctx, arguments, modes.state.mode, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"kitchen_{op.name}", (torch.autograd.Function,), methods)
+    # Function.apply only adds the handling of functorch, which the caller has ruled out.
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
