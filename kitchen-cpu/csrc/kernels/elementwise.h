@@ -16,14 +16,14 @@ void elementwise(const Tensor& layout, const Tensor* const (&tensors)[N], Index 
 
   [&]<int... I>(std::integer_sequence<int, I...>) {
     Space<N + 1> space(Axes::all(layout, kRank).in_order_of(layout), {&layout, tensors[I]...});
-    const int inner = space.rank - 1;
-    const Index width = inner < 0 ? 1 : space.shape[--space.rank];
+    const auto inner = space.take_innermost();
+    const Index width = inner.size;
     const Index pieces = divide_up(width, kPiece);
     const Index piece_width = smaller(width, kPiece);
-    const Index steps[] = {(inner < 0 ? 0 : space.strides[inner][I + 1])...};
+    const Index steps[] = {inner.strides[I + 1]...};
 
     with_float_type(layout.dtype, [&]<class T>() {
-      parallel_for(space.size / width * pieces, piece_width * cost, [&](Index begin, Index end) {
+      parallel_for(space.size * pieces, piece_width * cost, [&](Index begin, Index end) {
         Rows<T> rows[] = {Rows<T>(*tensors[I], steps[I] / Index{sizeof(T)}, piece_width)...};
         Cursor<N + 1> row(space, begin / pieces);
         Index start = begin % pieces * kPiece;

@@ -7,9 +7,9 @@
 namespace kitchen::cpu::KITCHEN_ISA {
 namespace {
 
-// Where heads lie apart in memory (BNSD), this many positions are unpacked together, and then
-// rotated in one head after another.
-constexpr Index kTile = 64;
+// Rows are rotated in runs of at most this many. Their part of the table then fits the L1 cache,
+// and the square roots of their norms overlap instead of each waiting for the last.
+constexpr Index kRun = 16;
 
 struct Rotation {
   const Tensor& x;
@@ -20,78 +20,175 @@ struct Rotation {
   Index offset;
 };
 
-// Each position of the table is unpacked once for all the rows that share it, here called heads.
+// Evenly spaced rows with adjacent elements. Steps count elements.
+template <class T>
+struct Run {
+  Index count;
+  const T* x;
+  Index x_step;
+  T* out;
+  Index out_step;
+  const float* positions;
+  Index position_step;
+  const T* next_x;  // Where the next run starts.
+  const T* next_out;
+};
+
 template <class T, bool Interleaved, bool Normalised>
+[[gnu::noinline]] void rotate_run(const Rotation& call, const Run<T>& given, const float* scale) {
+  const Run<T> run = given;
+  const Index width = call.x.width(), pairs = call.table.pairs(), pitch = call.table.pitch();
+  const Index offset = call.offset, rest = offset + 2 * pairs;
+  float rstds[kRun];
+  for (Index row = 0; Normalised && row < run.count; ++row) {
+    rstds[row] = statistics<false>(run.x + row * run.x_step, width, call.eps).rstd;
+  }
+  for (Index row = 0; row < run.count; ++row) {
+    const T* const x = run.x + row * run.x_step;
+    const T* const next_x = run.next_x + row * run.x_step;
+    T* const out = run.out + row * run.out_step;
+    const T* const next_out = run.next_out + row * run.out_step;
+    const Vec rstd = Normalised ? rstds[row] : 0.0f;
+    const auto input = [=](auto at, Index start) KITCHEN_LAMBDA {
+      // Runs jump about in memory, where the hardware's prefetcher cannot follow.
+      at.prefetch(next_x + offset + start);
+      at.prefetch(next_out + offset + start);
+      const Vec value = at.load(x + offset + start);
+      return Normalised ? round_to<T>(value * rstd * at.load(scale + start)) : value;
+    };
+    rotate<Interleaved>(out + offset, input, run.positions + row * run.position_step, pairs, pitch);
+    if (2 * pairs == width) [[likely]] {
+      continue;
+    }
+    if constexpr (Normalised) {
+      for_each_vector(width - rest,
+                      [=](auto at) KITCHEN_LAMBDA { at.store(out + rest, input(at, rest)); });
+    } else if (x != out) {
+      std::memcpy(out, x, offset * sizeof(T));
+      std::memcpy(out + rest, x + rest, (width - rest) * sizeof(T));
+    }
+  }
+}
+
+enum Operand { kX, kOut, kFirst, kSecond };
+
+// Each position of the table is unpacked once for all the rows that share it, here called heads.
+// Runs lie along the axis that is innermost in memory: heads for BSND, and positions for BNSD.
+struct Layout {
+  Space<4> positions;
+  Space<4> heads;
+  bool along_positions;
+  Space<4>::Axis inner;
+
+  explicit Layout(const Rotation& call) : positions(space(call, true)), heads(space(call, false)) {
+    const auto out_stride = [](const Space<4>& of) { return of.strides[of.rank - 1][kOut]; };
+    along_positions =
+        positions.rank > 0 && (heads.rank == 0 || out_stride(positions) < out_stride(heads));
+    inner = (along_positions ? positions : heads).take_innermost();
+  }
+
+  static Space<4> space(const Rotation& call, bool varying) {
+    const Table& table = call.table;
+    const auto test = [&](int axis) {
+      return varying == (table.first.strides[axis] != 0 || table.second.strides[axis] != 0);
+    };
+    return {Axes::where(call.x, test).in_order_of(call.out),
+            {&call.x, &call.out, &table.first, &table.second}};
+  }
+};
+
+// A place in the sequence of runs. Whatever shares the unpacked positions comes innermost.
+class RunCursor {
+ public:
+  RunCursor(const Layout& layout, Index run_length, Index item)
+      : layout_(layout),
+        run_length_(run_length),
+        pieces_(divide_up(layout.inner.size, run_length)),
+        position_(layout.positions, item / (pieces_ * layout.heads.size)),
+        head_number_((layout.along_positions ? item : item / pieces_) % layout.heads.size),
+        head_(layout.heads, head_number_),
+        piece_((layout.along_positions ? item / layout.heads.size : item) % pieces_) {}
+
+  Index count() const { return smaller(run_length_, layout_.inner.size - piece_ * run_length_); }
+
+  Index operator[](int n) const {
+    return position_[n] + head_[n] + piece_ * run_length_ * layout_.inner.strides[n];
+  }
+
+  // Returns whether the next run needs other positions.
+  bool advance() {
+    if (layout_.along_positions ? !next_head() : !next_piece() || !next_head()) {
+      return false;
+    }
+    if (!layout_.along_positions || next_piece()) {
+      position_.advance();
+    }
+    return true;
+  }
+
+ private:
+  // Both return whether they wrapped round.
+  bool next_head() {
+    head_.advance();
+    return (head_number_ = head_number_ + 1 == layout_.heads.size ? 0 : head_number_ + 1) == 0;
+  }
+  bool next_piece() { return (piece_ = piece_ + 1 == pieces_ ? 0 : piece_ + 1) == 0; }
+
+  const Layout& layout_;
+  Index run_length_;
+  Index pieces_;
+  Cursor<4> position_;
+  Index head_number_;
+  Cursor<4> head_;
+  Index piece_;
+};
+
+template <class T>
 void rotate_all(const Rotation& call) {
-  enum { kX, kOut, kFirst, kSecond };
-  const Tensor& x = call.x;
   const Table& table = call.table;
-  const auto varies = [&](int axis) {
-    return table.first.strides[axis] != 0 ||
-           (table.second.present() && table.second.strides[axis] != 0);
-  };
-  const Axes position_axes = Axes::where(x, varies).in_order_of(call.out);
-  const Axes head_axes =
-      Axes::where(x, [&](int axis) { return !varies(axis); }).in_order_of(call.out);
-  const Space<4> positions(position_axes, {&x, &call.out, &table.first, &table.second});
-  const Space<2> heads(head_axes, {&x, &call.out});
-  const bool heads_lie_apart =
-      positions.rank > 0 && heads.rank > 0 &&
-      heads.strides[heads.rank - 1][kOut] > positions.strides[positions.rank - 1][kOut];
-  const Index tile = heads_lie_apart ? smaller(kTile, positions.size) : 1;
+  const Layout layout(call);
+  const bool adjacent = call.x.step() == 1 && call.out.step() == 1;
+  const Index run_length =
+      adjacent ? divide_up(layout.inner.size, divide_up(layout.inner.size, kRun)) : 1;
+  const Index runs =
+      layout.positions.size * layout.heads.size * divide_up(layout.inner.size, run_length);
+  const auto rotate_one =
+      call.scale.present()
+          ? (table.interleaved ? rotate_run<T, true, true> : rotate_run<T, false, true>)
+          : (table.interleaved ? rotate_run<T, true, false> : rotate_run<T, false, false>);
 
-  parallel_for(
-      divide_up(positions.size, tile) * heads.size, tile * x.width(), [&](Index begin, Index end) {
-        const Index width = x.width(), pairs = table.pairs(), pitch = table.pitch();
-        const Index offset = call.offset, rest = offset + 2 * pairs, size = table.unpacked_size();
-        const float eps = call.eps;
-        Rows<T> xs(x), outs(call.out);
-        WeightRows scales(call.scale, width, 0.0f, 1.0f);
-        const float* const scale = Normalised ? scales.read(0) : nullptr;
-        Buffer<float> buffer((tile + 1) * size);
-        float* const unpacked = buffer.get();
+  parallel_for(runs, run_length * call.x.width(), [&](Index begin, Index end) {
+    const Index size = table.unpacked_size();
+    const Index slots = layout.along_positions ? run_length : 1;
+    const Index* const steps = layout.inner.strides;
+    Rows<T> xs(call.x), outs(call.out);
+    WeightRows scales(call.scale, call.x.width(), 0.0f, 1.0f);
+    const float* const scale = call.scale.present() ? scales.read(0) : nullptr;
+    Buffer<float> buffer((slots + 1) * size);
+    float* const unpacked = buffer.get();
 
-        const auto rotate_row = [&](Index x_offset, Index out_offset,
-                                    const float* position) KITCHEN_LAMBDA {
-          const T* source = xs.read(x_offset);
-          T* const out = outs.write(out_offset);
-          if constexpr (Normalised) {
-            const auto stats = statistics<false>(source, width, eps);
-            for_each_vector(width, [=](auto at) KITCHEN_LAMBDA {
-              at.store(out, stats.normed(at.load(source)) * at.load(scale));
-            });
-            source = out;
-          } else if (2 * pairs != width && source != out) {
-            std::memcpy(out, source, offset * sizeof(T));
-            std::memcpy(out + rest, source + rest, (width - rest) * sizeof(T));
-          }
-          rotate<Interleaved>(out + offset, source + offset, position, pairs, pitch);
-          outs.commit(out_offset);
-        };
-
-        Index done = begin / heads.size * tile;
-        Cursor<4> position(positions, done);
-        Cursor<2> head(heads, begin % heads.size);
-        Index offsets[kTile][2];
-        for (Index item = begin, heads_left = heads.size - begin % heads.size; item < end;
-             heads_left = heads.size) {
-          const Index count = smaller(tile, positions.size - done);
-          for (Index slot = 0; slot < count; ++slot, position.advance()) {
-            table.unpack(unpacked + slot * size, position[kFirst], position[kSecond],
-                         unpacked + tile * size);
-            offsets[slot][kX] = position[kX];
-            offsets[slot][kOut] = position[kOut];
-          }
-          done += count;
-          for (const Index last = smaller(end, item + heads_left); item < last;
-               ++item, head.advance()) {
-            for (Index slot = 0; slot < count; ++slot) {
-              rotate_row(offsets[slot][kX] + head[kX], offsets[slot][kOut] + head[kOut],
-                         unpacked + slot * size);
-            }
-          }
-        }
-      });
+    RunCursor cursor(layout, run_length, begin);
+    bool stale = true;
+    for (Index item = begin; item < end; ++item) {
+      const Index count = cursor.count(), x_offset = cursor[kX], out_offset = cursor[kOut];
+      for (Index slot = 0; stale && slot < smaller(slots, count); ++slot) {
+        table.unpack(unpacked + slot * size, cursor[kFirst] + slot * steps[kFirst],
+                     cursor[kSecond] + slot * steps[kSecond], unpacked + slots * size);
+      }
+      stale = cursor.advance();
+      const Run<T> run{.count = count,
+                       .x = xs.read(x_offset),
+                       .x_step = steps[kX] / Index{sizeof(T)},
+                       .out = outs.write(out_offset),
+                       .out_step = steps[kOut] / Index{sizeof(T)},
+                       .positions = unpacked,
+                       .position_step = layout.along_positions ? size : 0,
+                       .next_x = xs.address(cursor[kX]),
+                       .next_out = outs.address(cursor[kOut])};
+      rotate_one(call, run, scale);
+      outs.commit(out_offset);
+    }
+  });
 }
 
 // Without an output, x is rotated in place.
@@ -102,12 +199,7 @@ void run(const Tensor& x, const Tensor& out, const Table& table, const Tensor& s
   }
   const Rotation call{x,     out.present() ? out : x, table,
                       scale, static_cast<float>(eps), static_cast<Index>(offset)};
-  with_float_type(x.dtype, [&]<class T>() {
-    with_flag(table.interleaved, [&]<bool Interleaved>() {
-      with_flag(scale.present(),
-                [&]<bool Normalised>() { rotate_all<T, Interleaved, Normalised>(call); });
-    });
-  });
+  with_float_type(x.dtype, [&]<class T>() { rotate_all<T>(call); });
 }
 
 }  // namespace

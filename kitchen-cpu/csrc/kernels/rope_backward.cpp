@@ -44,10 +44,11 @@ class NormWorker {
         table.unpack(position, unpacked, 0, position + table.unpacked_size());
       }
       const T* grad = grads_.read(row[kGrad]);
+      const auto input = [=](auto at, Index start) KITCHEN_LAMBDA { return at.load(grad + start); };
       if (table.interleaved) {
-        rotate<true>(unrotated, grad, position, pairs, pitch);
+        rotate<true>(unrotated, input, position, pairs, pitch);
       } else {
-        rotate<false>(unrotated, grad, position, pairs, pitch);
+        rotate<false>(unrotated, input, position, pairs, pitch);
       }
       for_each_vector(width - 2 * pairs, [=](auto at) KITCHEN_LAMBDA {
         at.keep(unrotated + 2 * pairs, at.load(grad + 2 * pairs));

@@ -107,19 +107,20 @@ struct Table {
   }
 };
 
-// Rotates `pairs` pairs of x into `out`, which may be x. `position` is unpacked with that `pitch`.
-template <bool Interleaved, class In, class Out>
-KITCHEN_INLINE void rotate(Out* out, const In* x, const float* position, Index pairs, Index pitch) {
+// Rotates `pairs` pairs into `out`. `input(at, start)` gives the elements of the row from `start`
+// on, and that row may be `out`. `position` is unpacked with that `pitch`.
+template <bool Interleaved, class T, class Input>
+KITCHEN_INLINE void rotate(T* out, Input input, const float* position, Index pairs, Index pitch) {
   if constexpr (Interleaved) {
     for_each_vector(2 * pairs, [=](auto at) KITCHEN_LAMBDA {
-      const Vec both = at.load(x);
+      const Vec both = input(at, 0);
       at.store(out, fused(at.load(position + 2 * pitch), repeat_odd(both),
                           at.load(position) * repeat_even(both)));
     });
   } else {
     for_each_vector(pairs, [=](auto at) KITCHEN_LAMBDA {
-      const Vec a = at.load(x);
-      const Vec b = at.load(x + pairs);
+      const Vec a = input(at, 0);
+      const Vec b = input(at, pairs);
       at.store(out, fused(at.load(position + pitch), b, at.load(position) * a));
       at.store(out + pairs,
                fused(at.load(position + 2 * pitch), a, at.load(position + 3 * pitch) * b));

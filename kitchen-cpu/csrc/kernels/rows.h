@@ -33,11 +33,6 @@ KITCHEN_INLINE void with_float_type(DType dtype, const Body& body) {
   }
 }
 
-template <class Body>
-KITCHEN_INLINE void with_flag(bool flag, const Body& body) {
-  flag ? body.template operator()<true>() : body.template operator()<false>();
-}
-
 // Scratch memory for one thread, aligned to a cache line and allocated when first used.
 template <class T>
 class Buffer {
@@ -142,6 +137,22 @@ struct Space {
       size *= length;
     }
   }
+
+  struct Axis {
+    Index size = 1;
+    Index strides[N] = {};
+  };
+
+  // Removes the innermost axis, for a caller that loops over it itself. The space is not empty.
+  Axis take_innermost() {
+    Axis axis;
+    if (rank > 0) {
+      axis.size = shape[--rank];
+      std::memcpy(axis.strides, strides[rank], sizeof axis.strides);
+      size /= axis.size;
+    }
+    return axis;
+  }
 };
 
 // A place in a Space. `cursor[n]` is its offset in bytes into tensor n. Past the end it wraps.
@@ -235,10 +246,10 @@ inline void widen_row(float* target, const char* source, DType dtype, Index step
     const T* row = reinterpret_cast<const T*>(source);
     if (step == 1) {
       for_each_vector(count,
-                      [=](auto at) KITCHEN_LAMBDA { at.keep(target, at.load(row) + addend); });
+                      [=](auto at) KITCHEN_LAMBDA { at.store(target, at.load(row) + addend); });
     } else {
       for (Index i = 0; i < count; ++i) {
-        target[i] = widen(row[i * step]) + addend;
+        target[i] = narrow<float>(widen(row[i * step]) + addend);
       }
     }
   });

@@ -55,6 +55,16 @@ KITCHEN_INLINE float fold(Register a) {
   return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
 }
 
+KITCHEN_INLINE Register round_to(Float16, Register x) {
+  return _mm256_cvtph_ps(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+KITCHEN_INLINE Register round_to(BFloat16, Register x) {
+  const __m256i bits = _mm256_castps_si256(x);
+  const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+  const __m256i rounded = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
+  return _mm256_castsi256_ps(_mm256_and_si256(rounded, _mm256_set1_epi32(-0x10000)));
+}
+
 KITCHEN_INLINE __m128i load_eight(const void* source) {
   return _mm_loadu_si128(static_cast<const __m128i*>(source));
 }

@@ -71,20 +71,30 @@ KITCHEN_INLINE Pair from_bfloat16(__m512i packed) {
   return {_mm512_castsi512_ps(low), _mm512_castsi512_ps(high)};
 }
 
-// The conversion instruction of AVX512-BF16 flushes subnormals, so it cannot serve here.
+// Gathers the kept and the dropped 16 bits of all elements, and so rounds 32 of them at once. The
+// conversion instruction of AVX512-BF16 flushes subnormals, so it cannot serve here.
 KITCHEN_INLINE __m512i to_bfloat16(Pair x) {
-  const auto round = [](Register value) KITCHEN_LAMBDA {
-    const __m512i bits = _mm512_castps_si512(value);
-    const __mmask16 odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
-    const __m512i down_on_tie = _mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff));
-    return _mm512_mask_add_epi32(down_on_tie, odd, bits, _mm512_set1_epi32(0x8000));
-  };
-  const __m512i upper_halves = sequence(0x00030001, 0x00040004);
-  return _mm512_permutex2var_epi16(round(x.low), upper_halves, round(x.high));
+  const __m512i low = _mm512_castps_si512(x.low);
+  const __m512i high = _mm512_castps_si512(x.high);
+  const __m512i dropped = _mm512_permutex2var_epi16(low, sequence(0x20000, 0x40004), high);
+  const __m512i kept = _mm512_permutex2var_epi16(low, sequence(0x30001, 0x40004), high);
+  const __m512i one = _mm512_set1_epi16(1);
+  const __m512i past_tie_if_odd = _mm512_ternarylogic_epi32(dropped, kept, one, 0xf8);
+  const __mmask32 up = _mm512_cmpgt_epu16_mask(past_tie_if_odd, _mm512_set1_epi16(-0x8000));
+  return _mm512_mask_add_epi16(kept, up, kept, one);
 }
 
 KITCHEN_INLINE __m256i to_float16(Register x) {
   return _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+
+KITCHEN_INLINE Register round_to(Float16, Register x) { return _mm512_cvtph_ps(to_float16(x)); }
+KITCHEN_INLINE Register round_to(BFloat16, Register x) {
+  const __m512i bits = _mm512_castps_si512(x);
+  const __mmask16 even = _mm512_testn_epi32_mask(bits, _mm512_set1_epi32(0x10000));
+  const __m512i up_on_tie = _mm512_add_epi32(bits, _mm512_set1_epi32(0x8000));
+  const __m512i rounded = _mm512_mask_add_epi32(up_on_tie, even, up_on_tie, _mm512_set1_epi32(-1));
+  return _mm512_castsi512_ps(_mm512_and_si512(rounded, _mm512_set1_epi32(-0x10000)));
 }
 
 KITCHEN_INLINE Pair load(const float* source) {

@@ -51,6 +51,15 @@ KITCHEN_INLINE Pair zip(Register a, Register b) {
 // Adds the upper half of the lanes to the lower, until one is left.
 KITCHEN_INLINE float fold(Register a) { return (a[0] + a[2]) + (a[1] + a[3]); }
 
+// What a store and a load would leave. The low 16 bits of any NaN must be zero.
+template <class T>
+[[gnu::noinline]] Register round_to(T, Register x) {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    x[lane] = widen(narrow<T>(x[lane]));
+  }
+  return x;
+}
+
 template <class T>
 [[gnu::noinline]] Pair load(const T* source) {
   Pair x{};

@@ -42,6 +42,16 @@ KITCHEN_INLINE float fold(Register a) {
   return vpadds_f32(vadd_f32(vget_low_f32(a), vget_high_f32(a)));
 }
 
+KITCHEN_INLINE uint32x4_t rounding_bias(uint32x4_t bits) {
+  return vaddq_u32(vandq_u32(vshrq_n_u32(bits, 16), vdupq_n_u32(1)), vdupq_n_u32(0x7fff));
+}
+
+KITCHEN_INLINE Register round_to(Float16, Register x) { return vcvt_f32_f16(vcvt_f16_f32(x)); }
+KITCHEN_INLINE Register round_to(BFloat16, Register x) {
+  const uint32x4_t bits = vreinterpretq_u32_f32(x);
+  return vreinterpretq_f32_u32(vshll_n_u16(vaddhn_u32(bits, rounding_bias(bits)), 16));
+}
+
 KITCHEN_INLINE Pair load(const float* source) {
   return {vld1q_f32(source), vld1q_f32(source + kLanes)};
 }
@@ -70,10 +80,8 @@ KITCHEN_INLINE void store(Float16* target, Pair x) {
 KITCHEN_INLINE void store(BFloat16* target, Pair x) {
   const uint32x4_t low = vreinterpretq_u32_f32(x.low);
   const uint32x4_t high = vreinterpretq_u32_f32(x.high);
-  const auto bias = [](uint32x4_t bits) KITCHEN_LAMBDA {
-    return vaddq_u32(vandq_u32(vshrq_n_u32(bits, 16), vdupq_n_u32(1)), vdupq_n_u32(0x7fff));
-  };
-  vst1q_u16(&target->bits, vaddhn_high_u32(vaddhn_u32(low, bias(low)), high, bias(high)));
+  const uint16x4_t first = vaddhn_u32(low, rounding_bias(low));
+  vst1q_u16(&target->bits, vaddhn_high_u32(first, high, rounding_bias(high)));
 }
 
 KITCHEN_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }

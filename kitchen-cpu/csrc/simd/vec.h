@@ -81,6 +81,17 @@ KITCHEN_INLINE Vec if_at_most(Vec a, Vec b, Vec yes, Vec no) {
           simd::if_at_most(a.high, b.high, yes.high, no.high)};
 }
 
+// Rounds to the precision of T. A NaN must have come from 16-bit data, from arithmetic, or through
+// `store`: other payloads could carry into the sign.
+template <class T>
+KITCHEN_INLINE Vec round_to(Vec x) {
+  if constexpr (std::is_same_v<T, float>) {
+    return x;
+  } else {
+    return {simd::round_to(T{}, x.low), simd::round_to(T{}, x.high)};
+  }
+}
+
 struct TwoVecs {
   Vec first, second;
 };
