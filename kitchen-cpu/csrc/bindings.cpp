@@ -23,9 +23,11 @@ namespace {
 // Below this many elements, handing the GIL over costs more than the kernel does.
 constexpr Index kElementsWorthTheGil = 2048;
 
-// PyTorch's dtype objects in the order of DType, and the name of one method. They live for ever.
+// PyTorch's dtype objects in the order of DType, its tensor type and one method. They live for
+// ever.
 PyObject* torch_dtypes[6];
-PyObject* data_ptr_name;
+PyTypeObject* tensor_type;
+PyCFunction data_ptr;
 
 DType dtype_of(nb::handle dtype) {
   for (int code = 1; code < 6; ++code) {
@@ -68,13 +70,16 @@ Tensor describe(nb::handle meta) {
   return tensor;
 }
 
+// Calls Tensor.data_ptr() without looking the method up, which takes longer than the call.
 char* address_of(nb::handle tensor) {
-  const nb::object address =
-      nb::steal(PyObject_CallMethodObjArgs(tensor.ptr(), data_ptr_name, nullptr));
+  if (!PyObject_TypeCheck(tensor.ptr(), tensor_type)) {
+    throw std::invalid_argument("a launch takes tensors");
+  }
+  const nb::object address = nb::steal(data_ptr(tensor.ptr(), nullptr));
   if (!address.is_valid()) {
     throw nb::python_error();
   }
-  return reinterpret_cast<char*>(nb::cast<std::uintptr_t>(address));
+  return static_cast<char*>(PyLong_AsVoidPtr(address.ptr()));
 }
 
 // A large output is fresh from the operating system, and faulting it in 4 KiB at a time takes
@@ -116,9 +121,9 @@ class Launch {
     }
   }
 
-  void operator()(const nb::args& arguments) const {
+  void operator()(const nb::tuple& arguments) const {
     if (arguments.size() != tensors_.size()) {
-      throw nb::type_error("the launch was prepared for another number of tensors");
+      throw std::invalid_argument("the launch was prepared for another number of tensors");
     }
     Call call;
     for (std::size_t index = 0; index < kMaxTensors; ++index) {
@@ -155,6 +160,28 @@ class Launch {
   Index elements_ = 0;
 };
 
+// A slot skips nanobind's overload resolution, which would double the time of a tiny launch.
+PyObject* call_launch(PyObject* self, PyObject* arguments, PyObject*) {
+  try {
+    if (!nb::inst_ready(self)) {
+      throw std::invalid_argument("the launch was not initialised");
+    }
+    (*nb::inst_ptr<Launch>(self))(nb::borrow<nb::tuple>(arguments));
+    return nb::none().release().ptr();
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::invalid_argument& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+PyType_Slot launch_slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_launch)}, {0, nullptr}};
+
 nb::list instruction_sets() {
   nb::list names;
   for (const InstructionSet* set = kInstructionSets; set->name; ++set) {
@@ -185,15 +212,20 @@ NB_MODULE(_native, module) {
   for (int code = 1; code < 6; ++code) {
     torch_dtypes[code] = nb::object(torch.attr(dtype_names[code])).release().ptr();
   }
-  data_ptr_name = PyUnicode_InternFromString("data_ptr");
+  const nb::object tensor = torch.attr("_C").attr("TensorBase");
+  tensor_type = reinterpret_cast<PyTypeObject*>(nb::object(tensor).release().ptr());
+  const nb::object method = tensor.attr("data_ptr").attr("__get__")(torch.attr("Tensor")());
+  if (PyCFunction_GetFlags(method.ptr()) != METH_NOARGS) {
+    throw nb::import_error("Tensor.data_ptr of this PyTorch is not a plain method");
+  }
+  data_ptr = PyCFunction_GetFunction(method.ptr());
 
   // Launches live in the dispatcher's caches until the interpreter ends, which is no leak.
   nb::set_leak_warnings(false);
   module.attr("MAX_RANK") = kRank;
   nb::class_<Kernel>(module, "Kernel");
-  nb::class_<Launch>(module, "Launch")
-      .def(nb::init<Kernel, const nb::tuple&, const nb::tuple&, const nb::tuple&>())
-      .def("__call__", &Launch::operator());
+  nb::class_<Launch>(module, "Launch", nb::type_slots(launch_slots))
+      .def(nb::init<Kernel, const nb::tuple&, const nb::tuple&, const nb::tuple&>());
   module.def("instruction_sets", instruction_sets);
   module.def("find", find);
   module.def("use_thread_pool", [](std::uintptr_t parallel_for, std::uintptr_t thread_count) {

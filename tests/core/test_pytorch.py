@@ -122,7 +122,7 @@ def test_vmap_gives_the_result_for_each_slice(x):
 
 
 def test_torch_func_grad_raises(x):
-    with pytest.raises(RuntimeError, match="functorch transforms"):
+    with pytest.raises(NotImplementedError, match=r"under torch\.func; use torch\.autograd"):
         torch.func.grad(lambda x: kitchen.rms_norm(x).sum())(x)
 
 

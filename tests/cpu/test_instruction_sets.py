@@ -91,7 +91,5 @@ def test_the_list_matches_the_cpu():
 def test_the_environment_forces_an_instruction_set(monkeypatch, forced, expected):
     monkeypatch.setenv("KITCHEN_CPU_ISA", forced)
     code = "import kitchen\nfor b in kitchen.backends(): print(b.status, b.reason or b.description)"
-    output = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    )
+    output = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert expected in output

@@ -25,6 +25,10 @@ def test_rounding_to_16_bits_is_to_nearest_even(isa, dtype):
     # A row of ones is its own norm, so the result is the fp32 weight, rounded.
     result = kitchen.rms_norm(torch.ones(len(values), dtype=dtype), values, eps=0)
     torch.testing.assert_close(result, values.to(dtype), rtol=0, atol=0, equal_nan=True)
+    # A vector that holds a subnormal takes another way on some CPUs.
+    values = torch.stack([values, torch.full_like(values, 1e-40)], -1).flatten()
+    result = kitchen.rms_norm(torch.ones(len(values), dtype=dtype), values, eps=0)
+    torch.testing.assert_close(result, values.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)

@@ -30,6 +30,25 @@ def test_a_tensor_whose_memory_was_freed_is_an_error():
         kitchen.rms_norm(torch.ones(2, 8), weight)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [128, 72])
+def test_an_output_that_goes_round_the_caches_has_the_same_bits(isa, dtype, width):
+    if isa == "generic":
+        pytest.skip("it has no such stores")
+    generator = torch.Generator().manual_seed(0)
+    small = torch.randn(61, 2, 9, width, generator=generator).to(dtype)
+    table = torch.randn(9, width // 2, 2, 2, generator=generator)
+    repeats = (17 << 20) // small[:, 0].nbytes + 1
+    large = small.repeat(repeats, 1, 1, 1)
+    for function in (
+        lambda x: kitchen.swiglu(x[:, 0], x[:, 1]),
+        lambda x: kitchen.add(x[:, 0], x[0, 1, 0]),
+        lambda x: kitchen.apply_rope_split_half1(x[:, 0], table),
+        lambda x: kitchen.rms_rope1(x[:, 0], table, x[0, 1, 0]),
+    ):
+        assert torch.equal(function(large), function(small).repeat(repeats, 1, 1))
+
+
 def test_the_gil_is_released():
     x = torch.ones(1 << 24)
     started, seen = threading.Event(), []

@@ -35,41 +35,43 @@ template <class F>
 void plain(const Call& call, F f) {
   const Tensor* tensors = call.tensors;
   elementwise<1>(tensors[1], {tensors, tensors + 1}, kCost,
-                 [=](auto at, const auto* x, auto* out)
-                     KITCHEN_LAMBDA { at.store(out, f(at.load(x)).value); });
+                 [=](auto at, Cache cache, const auto* x, auto* out)
+                     KITCHEN_LAMBDA { at.store(out, f(at.load(x)).value, cache); });
 }
 
 template <class F>
 void plain_backward(const Call& call, F f) {
   const Tensor* tensors = call.tensors;
-  elementwise<2>(tensors[2], {tensors, tensors + 1, tensors + 2}, kCost,
-                 [=](auto at, const auto* grad, const auto* x, auto* grad_x)
-                     KITCHEN_LAMBDA { at.store(grad_x, at.load(grad) * f(at.load(x)).slope); });
+  elementwise<2>(
+      tensors[2], {tensors, tensors + 1, tensors + 2}, kCost,
+      [=](auto at, Cache cache, const auto* grad, const auto* x, auto* grad_x)
+          KITCHEN_LAMBDA { at.store(grad_x, at.load(grad) * f(at.load(x)).slope, cache); });
 }
 
 template <class F, class Bound = NoLimit>
 void gated(const Call& call, F f, Bound bound = {}) {
   const Tensor* tensors = call.tensors;
-  elementwise<2>(tensors[2], {tensors, tensors + 1, tensors + 2}, kCost,
-                 [=](auto at, const auto* gate, const auto* up, auto* out) KITCHEN_LAMBDA {
-                   at.store(out, f(bound.cap(at.load(gate))).value * bound.clamp(at.load(up)));
-                 });
+  elementwise<2>(
+      tensors[2], {tensors, tensors + 1, tensors + 2}, kCost,
+      [=](auto at, Cache cache, const auto* gate, const auto* up, auto* out) KITCHEN_LAMBDA {
+        at.store(out, f(bound.cap(at.load(gate))).value * bound.clamp(at.load(up)), cache);
+      });
 }
 
 template <class F, class Bound = NoLimit>
 void gated_backward(const Call& call, F f, Bound bound = {}) {
   const Tensor* tensors = call.tensors;
-  const auto formula = [=](auto at, const auto* grads, const auto* gates, const auto* ups,
-                           auto* grad_gate, auto* grad_up) KITCHEN_LAMBDA {
+  const auto formula = [=](auto at, Cache cache, const auto* grads, const auto* gates,
+                           const auto* ups, auto* grad_gate, auto* grad_up) KITCHEN_LAMBDA {
     const Vec grad = at.load(grads);
     const Vec gate = at.load(gates);
     const Vec up = at.load(ups);
     const auto [value, slope] = f(bound.cap(gate));
     if (grad_gate) {
-      at.store(grad_gate, bound.unless_above(gate, grad * bound.clamp(up) * slope));
+      at.store(grad_gate, bound.unless_above(gate, grad * bound.clamp(up) * slope), cache);
     }
     if (grad_up) {
-      at.store(grad_up, bound.unless_above(magnitude(up), grad * value));
+      at.store(grad_up, bound.unless_above(magnitude(up), grad * value), cache);
     }
   };
   elementwise<3>(tensors[tensors[3].present() ? 3 : 4],
@@ -111,8 +113,9 @@ void add(const Call& call) {
   const Tensor* tensors = call.tensors;
   const float alpha = static_cast<float>(call.scalars[0]);
   elementwise<2>(tensors[2], {tensors, tensors + 1, tensors + 2}, 1,
-                 [=](auto at, const auto* a, const auto* b, auto* out)
-                     KITCHEN_LAMBDA { at.store(out, fused(alpha, at.load(b), at.load(a))); });
+                 [=](auto at, Cache cache, const auto* a, const auto* b, auto* out) KITCHEN_LAMBDA {
+                   at.store(out, fused(alpha, at.load(b), at.load(a)), cache);
+                 });
 }
 
 // alpha times the sum of the gradient over the axes that the output lacks, as in column_sums.h.
@@ -126,8 +129,20 @@ void broadcast_backward(const Call& call) {
     const auto worker = [&](Index begin, Index end, float* sums) {
       Rows<T> grads(grad);
       Cursor<1> row(space, begin);
-      for (Index index = begin; index < end; ++index, row.advance()) {
+      const auto next = [&] {
         const T* values = grads.read(row[0]);
+        row.advance();
+        return values;
+      };
+      // Four rows at a time, in the same order, load and store the sums a quarter as often.
+      for (; grad.step() == 1 && begin + 4 <= end; begin += 4) {
+        const T *a = next(), *b = next(), *c = next(), *d = next();
+        for_each_vector(width, [=](auto at) KITCHEN_LAMBDA {
+          at.keep(sums, at.load(sums) + at.load(a) + at.load(b) + at.load(c) + at.load(d));
+        });
+      }
+      for (; begin < end; ++begin) {
+        const T* values = next();
         for_each_vector(
             width, [=](auto at) KITCHEN_LAMBDA { at.keep(sums, at.load(sums) + at.load(values)); });
       }

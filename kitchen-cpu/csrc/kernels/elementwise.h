@@ -5,9 +5,9 @@
 
 namespace kitchen::cpu::KITCHEN_ISA {
 
-// Calls `formula(at, rows...)` for all elements. `tensors` holds `Inputs` inputs and then the
-// outputs, of which an absent one has null rows. `layout` is the output whose memory order the loop
-// follows. `cost` is the work for each element, where that of a copy is 1.
+// Calls `formula(at, cache, rows...)` for all elements. `tensors` holds `Inputs` inputs and then
+// the outputs, of which an absent one has null rows. `layout` is the output whose memory order the
+// loop follows. `cost` is the work for each element, where that of a copy is 1.
 template <int Inputs, int N, class Formula>
 void elementwise(const Tensor& layout, const Tensor* const (&tensors)[N], Index cost,
                  Formula formula) {
@@ -21,6 +21,13 @@ void elementwise(const Tensor& layout, const Tensor* const (&tensors)[N], Index 
     const Index pieces = divide_up(width, kPiece);
     const Index piece_width = smaller(width, kPiece);
     const Index steps[] = {inner.strides[I + 1]...};
+    const auto policy = [&](const Tensor& tensor, Index step) {
+      const Index moved = (bytes(*tensors[I]) + ...);
+      return !tensor.present() ||
+             (step == item_size(tensor.dtype) &&
+              cache_policy(tensor, moved, space.size == 1 ? 0 : width) == Cache::kBypass);
+    };
+    const Cache cache{((I < Inputs || policy(*tensors[I], steps[I])) && ...)};
 
     with_float_type(layout.dtype, [&]<class T>() {
       parallel_for(space.size * pieces, piece_width * cost, [&](Index begin, Index end) {
@@ -32,7 +39,8 @@ void elementwise(const Tensor& layout, const Tensor* const (&tensors)[N], Index 
           const Index offsets[] = {(row[I + 1] + start * steps[I])...};
           T* const pointers[] = {(I < Inputs ? const_cast<T*>(rows[I].read(offsets[I], count))
                                              : rows[I].write(offsets[I]))...};
-          for_each_vector(count, [=](auto at) KITCHEN_LAMBDA { formula(at, pointers[I]...); });
+          for_each_vector(count, [=, cache = cache](auto at)
+                                     KITCHEN_LAMBDA { formula(at, cache, pointers[I]...); });
           ((I < Inputs ? void() : rows[I].commit(offsets[I], count)), ...);
           start += kPiece;
           if (start >= width) {

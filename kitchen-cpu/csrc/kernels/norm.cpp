@@ -18,7 +18,35 @@ struct Forward {
   double weight_offset = 0.0;
 };
 
-template <class T, bool Centred>
+// Rows of a weight as W. If they lie so in memory they are used in place, and otherwise W is float.
+template <class W>
+class Parameter {
+ public:
+  static bool usable_as_it_is(const Tensor& tensor, DType dtype) {
+    return tensor.present() && tensor.dtype == dtype && tensor.step() == 1;
+  }
+
+  Parameter(const Tensor& tensor, Index width, float if_absent)
+      : data_(usable_as_it_is(tensor, std::is_same_v<W, float> ? DType::kFloat32 : tensor.dtype)
+                  ? tensor.data
+                  : nullptr),
+        converted_(tensor, width, -0.0f, if_absent) {}
+
+  KITCHEN_INLINE const W* read(Index offset) {
+    if constexpr (std::is_same_v<W, float>) {
+      if (!data_) {
+        return converted_.read(offset);
+      }
+    }
+    return reinterpret_cast<const W*>(data_ + offset);
+  }
+
+ private:
+  const char* data_;
+  WeightRows converted_;
+};
+
+template <class T, class W, bool Centred>
 void forward(const Forward& call) {
   enum { kX, kResidual, kWeight, kBias, kOut };
   const Space<5> space(Axes::all(call.x).in_order_of(call.out),
@@ -26,9 +54,9 @@ void forward(const Forward& call) {
   parallel_for(space.size, call.x.width(), [&](Index begin, Index end) {
     const Index width = call.x.width();
     const float eps = static_cast<float>(call.eps);
+    const float offset = static_cast<float>(call.weight_offset);
     Rows<T> xs(call.x), residuals(call.residual), outs(call.out), sums(call.sum);
-    WeightRows weights(call.weight, width, static_cast<float>(call.weight_offset), 1.0f);
-    WeightRows biases(call.bias, width, -0.0f, 0.0f);
+    Parameter<W> weights(call.weight, width, 1.0f), biases(call.bias, width, 0.0f);
     Cursor<5> row(space, begin), next(space, begin);
     for (Index index = begin; index < end; ++index, row.advance()) {
       next.advance();
@@ -45,16 +73,16 @@ void forward(const Forward& call) {
         next_residual = residuals.address(next[kResidual]);
       }
       const auto stats = statistics<Centred>(x, width, eps);
-      const float* weight = weights.read(row[kWeight]);
-      const float* bias = call.bias.present() ? biases.read(row[kBias]) : nullptr;
+      const W* weight = weights.read(row[kWeight]);
+      const W* bias = call.bias.present() ? biases.read(row[kBias]) : nullptr;
       T* out = outs.write(row[kOut]);
       // This pass reads only from the cache, so the memory is free to bring the next row.
       for_each_vector(width, [=](auto at) KITCHEN_LAMBDA {
         at.prefetch(next_x);
         at.prefetch(next_residual);
         const Vec normed = stats.normed(at.load(x));
-        at.store(out,
-                 bias ? fused(normed, at.load(weight), at.load(bias)) : normed * at.load(weight));
+        const Vec factor = at.load(weight) + offset;
+        at.store(out, bias ? fused(normed, factor, at.load(bias)) : normed * factor);
       });
       outs.commit(row[kOut]);
     }
@@ -145,7 +173,13 @@ void backward(const Backward& call) {
 
 template <bool Centred>
 void run(const Forward& call) {
-  with_float_type(call.x.dtype, [&]<class T>() { forward<T, Centred>(call); });
+  with_float_type(call.x.dtype, [&]<class T>() {
+    const auto as_it_is = [&](const Tensor& tensor) {
+      return Parameter<T>::usable_as_it_is(tensor, call.x.dtype);
+    };
+    const bool alike = as_it_is(call.weight) && (!call.bias.present() || as_it_is(call.bias));
+    alike ? forward<T, T, Centred>(call) : forward<T, float, Centred>(call);
+  });
 }
 
 template <bool Centred>

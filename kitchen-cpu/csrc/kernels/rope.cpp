@@ -18,6 +18,7 @@ struct Rotation {
   const Tensor& scale;
   float eps;
   Index offset;
+  Cache cache;
 };
 
 // Evenly spaced rows with adjacent elements. Steps count elements.
@@ -31,14 +32,20 @@ struct Run {
   const float* positions;
   Index position_step;
   const T* next_x;  // Where the next run starts.
-  const T* next_out;
 };
 
-template <class T, bool Interleaved, bool Normalised>
+// Nearly every model has heads of this size. With constant bounds, a row costs a third less.
+constexpr Index kUsualWidth = 128;
+
+template <class T, bool Interleaved, bool Normalised, bool Usual>
 [[gnu::noinline]] void rotate_run(const Rotation& call, const Run<T>& given, const float* scale) {
   const Run<T> run = given;
-  const Index width = call.x.width(), pairs = call.table.pairs(), pitch = call.table.pitch();
-  const Index offset = call.offset, rest = offset + 2 * pairs;
+  const Index width = Usual ? kUsualWidth : call.x.width();
+  const Index pairs = Usual ? kUsualWidth / 2 : call.table.pairs();
+  const Index pitch = Usual ? kUsualWidth / 2 : call.table.pitch();
+  const Index offset = Usual ? 0 : call.offset;
+  const Index rest = offset + 2 * pairs;
+  const Cache cache = call.cache;
   float rstds[kRun];
   for (Index row = 0; Normalised && row < run.count; ++row) {
     rstds[row] = statistics<false>(run.x + row * run.x_step, width, call.eps).rstd;
@@ -47,16 +54,15 @@ template <class T, bool Interleaved, bool Normalised>
     const T* const x = run.x + row * run.x_step;
     const T* const next_x = run.next_x + row * run.x_step;
     T* const out = run.out + row * run.out_step;
-    const T* const next_out = run.next_out + row * run.out_step;
     const Vec rstd = Normalised ? rstds[row] : 0.0f;
     const auto input = [=](auto at, Index start) KITCHEN_LAMBDA {
       // Runs jump about in memory, where the hardware's prefetcher cannot follow.
       at.prefetch(next_x + offset + start);
-      at.prefetch(next_out + offset + start);
       const Vec value = at.load(x + offset + start);
       return Normalised ? round_to<T>(value * rstd * at.load(scale + start)) : value;
     };
-    rotate<Interleaved>(out + offset, input, run.positions + row * run.position_step, pairs, pitch);
+    rotate<Interleaved>(out + offset, input, run.positions + row * run.position_step, pairs, pitch,
+                        cache);
     if (2 * pairs == width) [[likely]] {
       continue;
     }
@@ -68,6 +74,16 @@ template <class T, bool Interleaved, bool Normalised>
       std::memcpy(out + rest, x + rest, (width - rest) * sizeof(T));
     }
   }
+}
+
+template <class T, bool Usual>
+auto run_function(const Rotation& call) {
+  if (call.scale.present()) {
+    return call.table.interleaved ? rotate_run<T, true, true, Usual>
+                                  : rotate_run<T, false, true, Usual>;
+  }
+  return call.table.interleaved ? rotate_run<T, true, false, Usual>
+                                : rotate_run<T, false, false, Usual>;
 }
 
 enum Operand { kX, kOut, kFirst, kSecond };
@@ -152,10 +168,8 @@ void rotate_all(const Rotation& call) {
       adjacent ? divide_up(layout.inner.size, divide_up(layout.inner.size, kRun)) : 1;
   const Index runs =
       layout.positions.size * layout.heads.size * divide_up(layout.inner.size, run_length);
-  const auto rotate_one =
-      call.scale.present()
-          ? (table.interleaved ? rotate_run<T, true, true> : rotate_run<T, false, true>)
-          : (table.interleaved ? rotate_run<T, true, false> : rotate_run<T, false, false>);
+  const bool usual = call.x.width() == kUsualWidth && 2 * table.pairs() == kUsualWidth;
+  const auto rotate_one = usual ? run_function<T, true>(call) : run_function<T, false>(call);
 
   parallel_for(runs, run_length * call.x.width(), [&](Index begin, Index end) {
     const Index size = table.unpacked_size();
@@ -183,8 +197,7 @@ void rotate_all(const Rotation& call) {
                        .out_step = steps[kOut] / Index{sizeof(T)},
                        .positions = unpacked,
                        .position_step = layout.along_positions ? size : 0,
-                       .next_x = xs.address(cursor[kX]),
-                       .next_out = outs.address(cursor[kOut])};
+                       .next_x = xs.address(cursor[kX])};
       rotate_one(call, run, scale);
       outs.commit(out_offset);
     }
@@ -197,8 +210,11 @@ void run(const Tensor& x, const Tensor& out, const Table& table, const Tensor& s
   if (!x.present() || x.numel() == 0) {
     return;
   }
+  const bool whole_rows = out.present() && out.step() == 1 && 2 * table.pairs() == x.width();
+  const Cache cache = whole_rows ? cache_policy(out, 2 * bytes(x), table.pairs()) : Cache::kKeep;
   const Rotation call{x,     out.present() ? out : x, table,
-                      scale, static_cast<float>(eps), static_cast<Index>(offset)};
+                      scale, static_cast<float>(eps), static_cast<Index>(offset),
+                      cache};
   with_float_type(x.dtype, [&]<class T>() { rotate_all<T>(call); });
 }
 

@@ -110,20 +110,23 @@ struct Table {
 // Rotates `pairs` pairs into `out`. `input(at, start)` gives the elements of the row from `start`
 // on, and that row may be `out`. `position` is unpacked with that `pitch`.
 template <bool Interleaved, class T, class Input>
-KITCHEN_INLINE void rotate(T* out, Input input, const float* position, Index pairs, Index pitch) {
+KITCHEN_INLINE void rotate(T* out, Input input, const float* position, Index pairs, Index pitch,
+                           Cache cache = Cache::kKeep) {
   if constexpr (Interleaved) {
     for_each_vector(2 * pairs, [=](auto at) KITCHEN_LAMBDA {
       const Vec both = input(at, 0);
-      at.store(out, fused(at.load(position + 2 * pitch), repeat_odd(both),
-                          at.load(position) * repeat_even(both)));
+      at.store(out,
+               fused(at.load(position + 2 * pitch), repeat_odd(both),
+                     at.load(position) * repeat_even(both)),
+               cache);
     });
   } else {
     for_each_vector(pairs, [=](auto at) KITCHEN_LAMBDA {
       const Vec a = input(at, 0);
       const Vec b = input(at, pairs);
-      at.store(out, fused(at.load(position + pitch), b, at.load(position) * a));
+      at.store(out, fused(at.load(position + pitch), b, at.load(position) * a), cache);
       at.store(out + pairs,
-               fused(at.load(position + 2 * pitch), a, at.load(position + 3 * pitch) * b));
+               fused(at.load(position + 2 * pitch), a, at.load(position + 3 * pitch) * b), cache);
     });
   }
 }

@@ -33,6 +33,20 @@ KITCHEN_INLINE void with_float_type(DType dtype, const Body& body) {
   }
 }
 
+// Whether to write a dense output round the caches. That saves reading each line before it is
+// overwritten, and costs nothing if the call moves so many bytes that the output would not stay.
+// Every vector that is stored starts a multiple of `unit` elements into the output.
+inline Cache cache_policy(const Tensor& out, Index bytes_moved, Index unit) {
+  constexpr Index kLargestCache = Index{32} << 20;
+  const auto address = reinterpret_cast<std::uintptr_t>(out.data);
+  const bool aligned = (address | unit * item_size(out.dtype)) % 64 == 0;
+  return bytes_moved >= kLargestCache && aligned ? Cache::kBypass : Cache::kKeep;
+}
+
+inline Index bytes(const Tensor& tensor) {
+  return tensor.present() ? tensor.numel() * item_size(tensor.dtype) : 0;
+}
+
 // Scratch memory for one thread, aligned to a cache line and allocated when first used.
 template <class T>
 class Buffer {

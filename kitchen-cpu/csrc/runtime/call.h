@@ -34,6 +34,9 @@ struct InstructionSet {
 // The instruction sets in this build, best first. The list ends with a null name.
 extern const InstructionSet kInstructionSets[];
 
+// Whether the `avx512` kernels may use this extension. It changes no bit.
+extern const bool has_avx512_bf16;
+
 // Returns null if there is no such kernel, or if this CPU lacks the instruction set.
 KernelFunction* find_kernel(const char* instruction_set, const char* name);
 

@@ -42,6 +42,10 @@ bool has_avx512() {
 
 }  // namespace
 
+#if defined(KITCHEN_X86)
+const bool has_avx512_bf16 = (__builtin_cpu_init(), __builtin_cpu_supports("avx512bf16"));
+#endif
+
 const InstructionSet kInstructionSets[] = {
 #if defined(KITCHEN_X86)
     {"avx512", has_avx512, avx512::kKernels},

@@ -62,6 +62,13 @@ class DefaultFloatingPoint {
 #endif
 };
 
+// Stores that went round the caches must land before another thread is told that they have.
+void finish_stores() {
+#if defined(KITCHEN_X86)
+  _mm_sfence();
+#endif
+}
+
 struct Job {
   RangeFunction* function;
   const void* context;
@@ -75,6 +82,7 @@ void run_range(std::int64_t begin, std::int64_t end, void* context) {
   const DefaultFloatingPoint control;
   try {
     job.function(begin, end, job.context);
+    finish_stores();
   } catch (...) {
     if (!job.failed.exchange(true)) {
       job.error = std::current_exception();
@@ -115,6 +123,7 @@ void run_ranges(Index count, Index item_work, RangeFunction* function, const voi
 void run_kernel(KernelFunction* kernel, const Call& call) {
   const DefaultFloatingPoint control;
   kernel(call);
+  finish_stores();
 }
 
 }  // namespace kitchen::cpu

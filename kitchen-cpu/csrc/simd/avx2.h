@@ -94,17 +94,31 @@ KITCHEN_INLINE Pair canonical(Pair x) {
   return x;
 }
 
-KITCHEN_INLINE void store(float* target, Pair x) {
+KITCHEN_INLINE void write(void* target, __m256i bits, Cache cache) {
+  auto* vector = static_cast<__m256i*>(target);
+  cache == Cache::kBypass ? _mm256_stream_si256(vector, bits) : _mm256_storeu_si256(vector, bits);
+}
+
+KITCHEN_INLINE void keep(float* target, Pair x) {
   _mm256_storeu_ps(target, x.low);
   _mm256_storeu_ps(target + kLanes, x.high);
 }
-KITCHEN_INLINE void store(Float16* target, Pair x) {
-  auto* halves = reinterpret_cast<__m128i*>(target);
-  _mm_storeu_si128(halves, _mm256_cvtps_ph(x.low, _MM_FROUND_TO_NEAREST_INT));
-  _mm_storeu_si128(halves + 1, _mm256_cvtps_ph(x.high, _MM_FROUND_TO_NEAREST_INT));
+
+KITCHEN_INLINE void store(float* target, Pair x, Cache cache) {
+  x = canonical(x);
+  write(target, _mm256_castps_si256(x.low), cache);
+  write(target + kLanes, _mm256_castps_si256(x.high), cache);
+}
+KITCHEN_INLINE void store(Float16* target, Pair x, Cache cache) {
+  x = canonical(x);
+  write(target,
+        _mm256_setr_m128i(_mm256_cvtps_ph(x.low, _MM_FROUND_TO_NEAREST_INT),
+                          _mm256_cvtps_ph(x.high, _MM_FROUND_TO_NEAREST_INT)),
+        cache);
 }
 // Gathers the kept and the dropped 16 bits of all elements, and so rounds 16 of them at once.
-KITCHEN_INLINE void store(BFloat16* target, Pair x) {
+KITCHEN_INLINE void store(BFloat16* target, Pair x, Cache cache) {
+  x = canonical(x);
   const __m256i split = _mm256_setr_epi32(0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a,
                                           0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a);
   const __m256i low = _mm256_shuffle_epi8(_mm256_castps_si256(x.low), split);
@@ -116,7 +130,7 @@ KITCHEN_INLINE void store(BFloat16* target, Pair x) {
       _mm256_or_si256(_mm256_and_si256(kept, _mm256_set1_epi16(1)), _mm256_set1_epi16(0x7ffe));
   const __m256i carry = _mm256_srli_epi16(_mm256_avg_epu16(dropped, bias), 15);
   const __m256i rounded = _mm256_permute4x64_epi64(_mm256_add_epi16(kept, carry), 0xd8);
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(target), rounded);
+  write(target, rounded, cache);
 }
 
 KITCHEN_INLINE void prefetch(const void* address) {

@@ -3,6 +3,7 @@
 
 #include <immintrin.h>
 
+#include "runtime/call.h"
 #include "simd/scalar.h"
 
 #define KITCHEN_HAS_MASKS
@@ -63,6 +64,14 @@ KITCHEN_INLINE float fold(Register a) {
   return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
 }
 
+KITCHEN_INLINE Pair canonical(Pair x) {
+  if (_mm512_cmp_ps_mask(x.low, x.high, _CMP_UNORD_Q)) [[unlikely]] {
+    const Register nan = splat(from_bits(kCanonicalNan));
+    return {if_at_most(x.low, x.low, x.low, nan), if_at_most(x.high, x.high, x.high, nan)};
+  }
+  return x;
+}
+
 KITCHEN_INLINE Pair from_bfloat16(__m512i packed) {
   constexpr __mmask32 kUpperHalves = 0xaaaaaaaa;
   const __m512i low = _mm512_maskz_permutexvar_epi16(kUpperHalves, sequence(0, 1 << 16), packed);
@@ -71,8 +80,7 @@ KITCHEN_INLINE Pair from_bfloat16(__m512i packed) {
   return {_mm512_castsi512_ps(low), _mm512_castsi512_ps(high)};
 }
 
-// Gathers the kept and the dropped 16 bits of all elements, and so rounds 32 of them at once. The
-// conversion instruction of AVX512-BF16 flushes subnormals, so it cannot serve here.
+// Gathers the kept and the dropped 16 bits of all elements, and so rounds 32 of them at once.
 KITCHEN_INLINE __m512i to_bfloat16(Pair x) {
   const __m512i low = _mm512_castps_si512(x.low);
   const __m512i high = _mm512_castps_si512(x.high);
@@ -109,24 +117,43 @@ KITCHEN_INLINE Pair load(const BFloat16* source) {
   return from_bfloat16(_mm512_loadu_si512(source));
 }
 
-KITCHEN_INLINE Pair canonical(Pair x) {
-  if (_mm512_cmp_ps_mask(x.low, x.high, _CMP_UNORD_Q)) [[unlikely]] {
-    const Register nan = splat(from_bits(kCanonicalNan));
-    return {if_at_most(x.low, x.low, x.low, nan), if_at_most(x.high, x.high, x.high, nan)};
-  }
-  return x;
+KITCHEN_INLINE __m512i narrowed(Float16, Pair x) {
+  x = canonical(x);
+  return _mm512_inserti64x4(_mm512_castsi256_si512(to_float16(x.low)), to_float16(x.high), 1);
 }
 
-KITCHEN_INLINE void store(float* target, Pair x) {
+// AVX512-BF16 converts in one instruction, which is right unless it meets a subnormal or a NaN.
+KITCHEN_INLINE __m512i narrowed(BFloat16, Pair x) {
+  constexpr int kNanOrSubnormal = 0xa1;
+  if (has_avx512_bf16 && _kortestz_mask16_u8(_mm512_fpclass_ps_mask(x.low, kNanOrSubnormal),
+                                             _mm512_fpclass_ps_mask(x.high, kNanOrSubnormal)))
+      [[likely]] {
+    __m512i packed;
+    asm volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(packed) : "v"(x.low), "v"(x.high));
+    return packed;
+  }
+  return to_bfloat16(canonical(x));
+}
+
+KITCHEN_INLINE void write(void* target, __m512i bits, Cache cache) {
+  auto* vector = static_cast<__m512i*>(target);
+  cache == Cache::kBypass ? _mm512_stream_si512(vector, bits) : _mm512_storeu_si512(vector, bits);
+}
+
+KITCHEN_INLINE void keep(float* target, Pair x) {
   _mm512_storeu_ps(target, x.low);
   _mm512_storeu_ps(target + kLanes, x.high);
 }
-KITCHEN_INLINE void store(Float16* target, Pair x) {
-  auto* halves = reinterpret_cast<__m256i*>(target);
-  _mm256_storeu_si256(halves, to_float16(x.low));
-  _mm256_storeu_si256(halves + 1, to_float16(x.high));
+
+KITCHEN_INLINE void store(float* target, Pair x, Cache cache) {
+  x = canonical(x);
+  write(target, _mm512_castps_si512(x.low), cache);
+  write(target + kLanes, _mm512_castps_si512(x.high), cache);
 }
-KITCHEN_INLINE void store(BFloat16* target, Pair x) { _mm512_storeu_si512(target, to_bfloat16(x)); }
+template <class Half>
+KITCHEN_INLINE void store(Half* target, Pair x, Cache cache) {
+  write(target, narrowed(Half{}, x), cache);
+}
 
 // The same for the first `count` elements. The other lanes load as zero, and touch no memory.
 
@@ -145,16 +172,15 @@ KITCHEN_INLINE Pair load(const BFloat16* source, int count) {
   return from_bfloat16(_mm512_maskz_loadu_epi16(first(count), source));
 }
 
-KITCHEN_INLINE void store(float* target, Pair x, int count) {
+KITCHEN_INLINE void keep(float* target, Pair x, int count) {
   _mm512_mask_storeu_ps(target, static_cast<__mmask16>(first(count)), x.low);
   _mm512_mask_storeu_ps(target + kLanes, static_cast<__mmask16>(first(count) >> 16), x.high);
 }
-KITCHEN_INLINE void store(Float16* target, Pair x, int count) {
-  const __m512i low = _mm512_castsi256_si512(to_float16(x.low));
-  _mm512_mask_storeu_epi16(target, first(count), _mm512_inserti64x4(low, to_float16(x.high), 1));
-}
-KITCHEN_INLINE void store(BFloat16* target, Pair x, int count) {
-  _mm512_mask_storeu_epi16(target, first(count), to_bfloat16(x));
+
+KITCHEN_INLINE void store(float* target, Pair x, int count) { keep(target, canonical(x), count); }
+template <class Half>
+KITCHEN_INLINE void store(Half* target, Pair x, int count) {
+  _mm512_mask_storeu_epi16(target, first(count), narrowed(Half{}, x));
 }
 
 KITCHEN_INLINE void prefetch(const void* address) {

@@ -70,12 +70,12 @@ template <class T>
   return x;
 }
 
-// Makes sure that `store` writes every NaN as the canonical one. Here `narrow` sees to that.
-KITCHEN_INLINE Pair canonical(Pair x) { return x; }
+// Stores the bits as they are.
+KITCHEN_INLINE void keep(float* target, Pair x) { std::memcpy(target, &x, sizeof x); }
 
-// Rounds to nearest even.
+// Rounds to nearest even, and writes every NaN as the canonical one.
 template <class T>
-[[gnu::noinline]] void store(T* target, Pair x) {
+[[gnu::noinline]] void store(T* target, Pair x, Cache) {
   for (int lane = 0; lane < kLanes; ++lane) {
     target[lane] = narrow<T>(x.low[lane]);
     target[kLanes + lane] = narrow<T>(x.high[lane]);

@@ -70,14 +70,18 @@ KITCHEN_INLINE Pair canonical(Pair x) {
   return {if_at_most(x.low, x.low, x.low, nan), if_at_most(x.high, x.high, x.high, nan)};
 }
 
-KITCHEN_INLINE void store(float* target, Pair x) {
+KITCHEN_INLINE void keep(float* target, Pair x) {
   vst1q_f32(target, x.low);
   vst1q_f32(target + kLanes, x.high);
 }
-KITCHEN_INLINE void store(Float16* target, Pair x) {
+
+KITCHEN_INLINE void store(float* target, Pair x, Cache) { keep(target, canonical(x)); }
+KITCHEN_INLINE void store(Float16* target, Pair x, Cache) {
+  x = canonical(x);
   vst1q_u16(&target->bits, vreinterpretq_u16_f16(vcvt_high_f16_f32(vcvt_f16_f32(x.low), x.high)));
 }
-KITCHEN_INLINE void store(BFloat16* target, Pair x) {
+KITCHEN_INLINE void store(BFloat16* target, Pair x, Cache) {
+  x = canonical(x);
   const uint32x4_t low = vreinterpretq_u32_f32(x.low);
   const uint32x4_t high = vreinterpretq_u32_f32(x.high);
   const uint16x4_t first = vaddhn_u32(low, rounding_bias(low));

@@ -32,6 +32,9 @@ struct BFloat16 {
 // Machines differ in the NaN that they make and pass on, so every store writes this one.
 constexpr unsigned kCanonicalNan = 0x7fc00000u;
 
+// Whether a store may go round the caches. If so, its address is a multiple of 64.
+enum class Cache : bool { kKeep, kBypass };
+
 KITCHEN_INLINE float widen(float x) { return x; }
 
 KITCHEN_INLINE float widen(BFloat16 x) { return from_bits(unsigned{x.bits} << 16); }

@@ -33,7 +33,13 @@ KITCHEN_INLINE Pair load(const T* source, int count) {
 template <class T>
 KITCHEN_INLINE void store(T* target, Pair x, int count) {
   T padded[2 * kLanes];
-  store(padded, x);
+  store(padded, x, Cache::kKeep);
+  copy_first(target, padded, count);
+}
+
+KITCHEN_INLINE void keep(float* target, Pair x, int count) {
+  float padded[2 * kLanes];
+  keep(padded, x);
   copy_first(target, padded, count);
 }
 
@@ -121,10 +127,10 @@ struct Whole {
     return simd::load(row + index);
   }
   template <class T>
-  KITCHEN_INLINE void store(T* row, Vec x) const {
-    simd::store(row + index, simd::canonical(x));
+  KITCHEN_INLINE void store(T* row, Vec x, Cache cache = Cache::kKeep) const {
+    simd::store(row + index, x, cache);
   }
-  KITCHEN_INLINE void keep(float* row, Vec x) const { simd::store(row + index, x); }
+  KITCHEN_INLINE void keep(float* row, Vec x) const { simd::keep(row + index, x); }
   KITCHEN_INLINE Vec inside_or(Vec inside, Vec) const { return inside; }
 
   // Asks for the same elements of a row that will be read soon.
@@ -147,10 +153,10 @@ struct Tail {
     return simd::load(row + index, count);
   }
   template <class T>
-  KITCHEN_INLINE void store(T* row, Vec x) const {
-    simd::store(row + index, simd::canonical(x), count);
+  KITCHEN_INLINE void store(T* row, Vec x, Cache = Cache::kKeep) const {
+    simd::store(row + index, x, count);
   }
-  KITCHEN_INLINE void keep(float* row, Vec x) const { simd::store(row + index, x, count); }
+  KITCHEN_INLINE void keep(float* row, Vec x) const { simd::keep(row + index, x, count); }
   KITCHEN_INLINE Vec inside_or(Vec inside, Vec outside) const {
     static constexpr float kNumbers[32] = {1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11,
                                            12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22,

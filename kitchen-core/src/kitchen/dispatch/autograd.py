@@ -65,7 +65,7 @@ class _Recipe(NamedTuple):
     returns: tuple[str | None, ...]  # For each input of the node, the name of a wanted gradient.
 
 
-def node_functions(op: Op) -> tuple[Callable[..., None], Callable[..., Any]]:
+def _node_functions(op: Op) -> tuple[Callable[..., None], Callable[..., Any]]:
     """Return `keep(ctx, arguments, mode, output)` and `backward(ctx, *grads)` for an op."""
     names, count, rule = op.signature.names, op.signature.tensor_count, op.backward
     returns_tuple = op.signature.returns_tuple
@@ -83,7 +83,7 @@ def node_functions(op: Op) -> tuple[Callable[..., None], Callable[..., Any]]:
         wanted = frozenset(name for name, needed in zip(names, needs, strict=False) if needed)
         saves = rule.saves(wanted) if callable(rule.saves) else rule.saves
         places = tuple(map((names + rule.results).index, saves))
-        returns = tuple(name if name in wanted else None for name in names)
+        returns = tuple(names[i] if needed else None for i, needed in enumerate(needs))
         return recipes.setdefault(needs, _Recipe(wanted, saves, places, returns))
 
     def keep(ctx: Any, arguments: tuple[Any, ...], mode: str, output: Any) -> None:
@@ -104,7 +104,7 @@ def node_functions(op: Op) -> tuple[Callable[..., None], Callable[..., Any]]:
             if grad is not None:
                 break
         else:
-            return (None,) * len(names)
+            return (None,) * len(recipe.returns)
         saved = Saved()
         saved.__dict__ = dict(zip(recipe.saves, ctx.saved_tensors), **attributes)  # noqa: B905
         if mode:
@@ -124,20 +124,32 @@ def describe(tensor: Tensor | None) -> TensorMeta | None:
     return TensorMeta(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
 
-def eager_function(op: Op) -> Callable[..., Any]:
-    """Return a call that records the op for autograd, for plain tensors that no tracer watches.
+class Nodes:
+    """The two ways in which autograd records an op. Each takes the op's arguments.
 
-    It does what the torch.library op does, in a third of the time.
+    `eager` is for plain tensors that no tracer watches, and takes a third of the time. `traced`
+    serves the torch.library op, and also takes the mode and a function that runs the op.
     """
-    keep, backward = node_functions(op)
 
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        output = op.call(*arguments)  # Gradients are off here, so this goes straight to the plan.
-        keep(ctx, arguments, modes.state.mode, output)
-        return output
+    def __init__(self, op: Op) -> None:
+        keep, backward = _node_functions(op)
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(f"kitchen_{op.name}", (torch.autograd.Function,), methods)
-    # Function.apply only adds the handling of functorch, which the caller has ruled out.
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-    return apply
+        def eager(ctx: Any, *arguments: Any) -> Any:
+            output = op.call(*arguments)  # Gradients are off here, so this goes to the plan.
+            keep(ctx, arguments, modes.state.mode, output)
+            return output
+
+        def traced(ctx: Any, *inputs: Any) -> Any:
+            output = inputs[-1]()
+            keep(ctx, inputs[:-2], inputs[-2], output)
+            return output
+
+        def function(forward: Callable[..., Any]) -> Callable[..., Any]:
+            methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+            defined: Any = type(f"kitchen_{op.name}", (torch.autograd.Function,), methods)
+            # Function.apply only adds the handling of functorch, which callers have ruled out.
+            apply: Callable[..., Any] = super(torch.autograd.Function, defined).apply
+            return apply
+
+        self.eager = function(eager)
+        self.traced = function(traced)

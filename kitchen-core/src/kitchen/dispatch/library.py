@@ -34,8 +34,21 @@ def register(op: Op) -> Any:
     _library.define(op.name + signature.schema(), tags=(torch.Tag.pt2_compliant_tag,))
 
     def implementation(*arguments: Any) -> Any:
-        _refuse_tangents(op, arguments)  # An exported graph comes straight here.
         return plan.run(op, arguments[:-1], modes.joined(modes.state.mode, arguments[-1]))
+
+    def with_autograd(keys: Any, *arguments: Any) -> Any:
+        def below_autograd() -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return op.torch_op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+        _refuse_derivatives(op, arguments)  # An exported graph comes straight here.
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+            return below_autograd()
+        if torch._C._are_functorch_transforms_active():
+            raise NotImplementedError(
+                f"Kitchen has no gradient of {op.name} under torch.func; use torch.autograd"
+            )
+        return op.nodes.traced(*arguments, below_autograd)
 
     def fake(*arguments: Any) -> Any:
         tensors = arguments[: signature.tensor_count]
@@ -49,19 +62,19 @@ def register(op: Op) -> Any:
 
     _library.impl(op.name, implementation, "CompositeExplicitAutograd")
     _library.impl(op.name, fake, "Meta")
-    if not signature.written:
-        keep, backward = autograd.node_functions(op)
-        torch.library.register_autograd(
-            f"kitchen::{op.name}",
-            lambda ctx, *grads: (*backward(ctx, *grads), None),
-            setup_context=lambda ctx, inputs, output: keep(ctx, inputs[:-1], inputs[-1], output),
-            lib=_library,
-        )
+    _library.impl(op.name, with_autograd, "Autograd", with_keyset=True)
     return getattr(torch.ops.kitchen, op.name).default
 
 
-def _refuse_tangents(op: Op, arguments: tuple[Any, ...]) -> None:
-    """PyTorch would drop a tangent without a word, which reads as a derivative of zero."""
+def _refuse_derivatives(op: Op, arguments: tuple[Any, ...]) -> None:
+    """Refuse the derivatives that PyTorch would drop without a word, which reads as zero."""
+    if op.signature.written and torch.is_grad_enabled():
+        for parameter, value in zip(op.signature.tensors, arguments, strict=False):
+            if value is not None and value.requires_grad:
+                raise RuntimeError(
+                    f"`{parameter.name}` needs a gradient, but an in-place op is inference-only:"
+                    " call the form without the trailing underscore, or use torch.no_grad()"
+                )
     if forward_ad._current_level >= 0:
         for parameter, value in zip(op.signature.tensors, arguments, strict=False):
             if value is not None and forward_ad.unpack_dual(value).tangent is not None:
@@ -72,30 +85,21 @@ def _refuse_tangents(op: Op, arguments: tuple[Any, ...]) -> None:
 
 def call_through_torch(op: Op, *arguments: Any) -> Any:
     """Call the torch.library op, after refusing what PyTorch would mishandle or word badly."""
-    tensors = []
     for parameter, value in zip(op.signature.tensors, arguments, strict=False):
         if isinstance(value, Tensor):
             if value.layout != torch.strided or value.is_nested:
                 came = "nested" if value.is_nested else value.layout
                 raise TypeError(f"`{parameter.name}` must be a strided tensor, but is {came}")
-            tensors.append((parameter.name, value))
         elif isinstance(value, TensorMeta):
             raise OnlyMetadataError(op, arguments)
         else:
             parameter.convert(value)
 
-    if op.signature.written and torch.is_grad_enabled():
-        for name, tensor in tensors:
-            if tensor.requires_grad:
-                raise RuntimeError(
-                    f"`{name}` needs a gradient, but an in-place op is inference-only: call the"
-                    " form without the trailing underscore, or use torch.no_grad()"
-                )
     for index in op.signature.written:
         if arguments[index] is not None and not is_dynamo_compiling() and arguments[index].is_neg():
             raise ValueError(
                 f"`{op.signature.names[index]}` is a lazily negated view, but a target must hold"
                 " its own values: call resolve_neg() on it"
             )
-    _refuse_tangents(op, arguments)
+    _refuse_derivatives(op, arguments)
     return op.torch_op(*arguments, modes.state.mode)

@@ -81,11 +81,9 @@ class Op:
         registry.add_op(self)
 
     @functools.cached_property
-    def call_with_gradients(self) -> Callable[..., Any]:
-        """Where `call` sends plain tensors that need a gradient."""
-        if self.writes:
-            return functools.partial(library.call_through_torch, self)
-        return autograd.eager_function(self)
+    def nodes(self) -> autograd.Nodes:
+        """Made on first use, so that `import kitchen` does not pay for them."""
+        return autograd.Nodes(self)
 
     def caller(self, **spelling: str) -> Callable[..., Any]:
         """Return a function like `call` whose errors use other names: `caller(q="x")`."""

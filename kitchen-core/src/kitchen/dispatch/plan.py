@@ -140,7 +140,7 @@ def _allocating(call: Call, candidate: Candidate, launch: Runner, allocate: Allo
         def run_one(*tensors: Tensor | None) -> Tensor:
             result = allocate(shape, strides, dtype)
             try:
-                launch(*tensors, result)
+                launch(*(tensors + (result,)))  # noqa: RUF005 (unpacking builds a list first)
             except Exception as error:
                 _name_kernel(error, call, candidate)
                 raise
@@ -149,6 +149,20 @@ def _allocating(call: Call, candidate: Candidate, launch: Runner, allocate: Allo
         return run_one
 
     layouts = [meta and (tuple(meta[0]), meta[1], meta[2]) for meta in outputs]
+
+    if len(layouts) == 2:  # As many ops have. A loop would show in the time of a tiny call.
+        first, second = layouts
+
+        def run_two(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+            results = (first and allocate(*first), second and allocate(*second))
+            try:
+                launch(*(tensors + results))
+            except Exception as error:
+                _name_kernel(error, call, candidate)
+                raise
+            return results
+
+        return run_two
 
     def run_many(*tensors: Tensor | None) -> tuple[Tensor | None, ...] | None:
         results: tuple[Tensor | None, ...] = ()

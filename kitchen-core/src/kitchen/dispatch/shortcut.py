@@ -43,7 +43,7 @@ def make(_op, _plans, _parameters, _spelling):
             if not _direct:
                 return _call_through_torch(_op, {arguments})
             if _is_grad_enabled() and ({gradients}):
-                return _op.call_with_gradients({arguments})
+                return {with_gradients}{arguments})
             try:
                 _key = (_state.mode, _deterministic(), {fields})
             except RuntimeError:  # A nested tensor, likewise.
@@ -110,6 +110,7 @@ def source(signature: Signature) -> str:
     fields = each(_FIELDS, "None if {0} is None else {1}")
     return _FUNCTION.format(
         arguments=", ".join(signature.names),
+        with_gradients="_call_through_torch(_op, " if signature.written else "_op.nodes.eager(",
         tensors=", ".join(parameter.name for parameter in signature.tensors),
         conversions="\n            ".join(conversions),
         subclasses=" or ".join(each(_SUBCLASS, "{0} is not None and {1}")),
