@@ -148,7 +148,7 @@ class Nodes:
             methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
             defined: Any = type(f"kitchen_{op.name}", (torch.autograd.Function,), methods)
             # Function.apply only adds the handling of functorch, which callers have ruled out.
-            apply: Callable[..., Any] = super(torch.autograd.Function, defined).apply
+            apply: Callable[..., Any] = vars(torch._C._FunctionBase)["apply"].__get__(None, defined)
             return apply
 
         self.eager = function(eager)
