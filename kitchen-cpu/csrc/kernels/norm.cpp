@@ -123,24 +123,40 @@ class BackwardWorker {
     const Index width = call_.x.width();
     float* const weight_sums = call_.grad_weight.present() ? sums : nullptr;
     float* const bias_sums = call_.grad_bias.present() ? sums + (weight_sums ? width : 0) : nullptr;
-    Cursor<5> row(space_, begin), next(space_, begin);
-    for (Index index = begin; index < end; ++index, row.advance()) {
-      next.advance();
-      const BackwardRow<T, T> rows{.grad = grads_.read(row[kGrad]),
-                                   .x = xs_.read(row[kX]),
-                                   .weight = weights_.read(row[kWeight]),
-                                   .grad_sum = grad_sums_.read(row[kGradSum]),
-                                   .grad_x = grad_xs_.write(row[kGradX]),
-                                   .weight_sums = weight_sums,
-                                   .bias_sums = bias_sums,
-                                   .next_grad = grads_.address(next[kGrad]),
-                                   .next_x = xs_.address(next[kX])};
-      norm_backward_row<Centred>(rows, width, static_cast<float>(call_.eps));
-      grad_xs_.commit(row[kGradX]);
+    const bool in_scratch = !(xs_.adjacent() && grads_.adjacent() && grad_sums_.adjacent() && grad_xs_.adjacent());
+    Cursor<5> row(space_, begin), next(space_, begin + kBatch);
+    BackwardRow<Centred, T, T> batch[kBatch];
+    while (begin < end) {
+      const Index weight_offset = row[kWeight], out_offset = row[kGradX];
+      const float* weight = weights_.read(weight_offset);
+      const Index most = in_scratch ? 1 : smaller(kBatch, end - begin);
+      Index count = 0;
+      for (; count < most && row[kWeight] == weight_offset; ++count, row.advance(), next.advance()) {
+        batch[count] = {.grad = grads_.read(row[kGrad]),
+                        .x = xs_.read(row[kX]),
+                        .weight = weight,
+                        .grad_sum = grad_sums_.read(row[kGradSum]),
+                        .grad_x = grad_xs_.write(row[kGradX]),
+                        .next_grad = grads_.address(next[kGrad]),
+                        .next_x = xs_.address(next[kX])};
+        batch[count].measure(width, static_cast<float>(call_.eps));
+      }
+      for (Index start = 0; start < width; start += kColumns) {
+        for (Index slot = 0; slot < count; ++slot) {
+          batch[slot].finish(start, smaller(kColumns, width - start), weight_sums, bias_sums);
+        }
+      }
+      grad_xs_.commit(out_offset);
+      begin += count;
     }
   }
 
  private:
+  // Rows that share a weight are finished together, a block of columns at a time. The weight and
+  // the sums, which are fp32, then come from the L1 cache for all but the first.
+  static constexpr Index kBatch = 4;
+  static constexpr Index kColumns = 512;
+
   const Backward& call_;
   const Space<5>& space_;
   Rows<T> xs_, grads_, grad_sums_, grad_xs_;

@@ -53,20 +53,8 @@ KITCHEN_INLINE Statistics<Centred> statistics(const T* x, Index width, float eps
   return statistics<Centred>(x, width, eps, [](auto, Vec) KITCHEN_LAMBDA {});
 }
 
-// The rows that the backward pass of one row works on. Null rows are not read or written.
-template <class T, class G>
-struct BackwardRow {
-  const G* grad;
-  const T* x;
-  const float* weight;
-  const T* grad_sum;
-  T* grad_x;
-  float* weight_sums;
-  float* bias_sums;
-  const G* next_grad;
-  const T* next_x;
-};
-
+// The backward pass of one row. Null rows are not read or written.
+//
 //   s = grad * weight
 //   along = fma(-rest, sum(s), sum(s * d)) * rstd / n        the mean of s * normed
 //   grad_x = fma(normed, -along, s - sum(s) / n) * rstd      with fma if grad_sum is added
@@ -74,39 +62,57 @@ struct BackwardRow {
 //
 // An RMS norm has no terms in sum(s).
 template <bool Centred, class T, class G>
-KITCHEN_INLINE void norm_backward_row(const BackwardRow<T, G> row, Index width, float eps) {
-  const float n = static_cast<float>(width);
-  RowSum products, scaled;
-  const auto stats = statistics<Centred>(row.x, width, eps, [&](auto at, Vec d) KITCHEN_LAMBDA {
-    const Vec s = at.load(row.grad) * at.load(row.weight);
-    products.add_product(at, s, d);
-    if constexpr (Centred) {
-      scaled.add(at, s);
-    }
-  });
-  const float product =
-      Centred ? fused(-stats.rest, scaled.total(), products.total()) : products.total();
-  const float along = product * stats.rstd / n;
-  const float scaled_mean = Centred ? scaled.total() / n : 0.0f;
+struct BackwardRow {
+  const G* grad;
+  const T* x;
+  const float* weight;
+  const T* grad_sum;
+  T* grad_x;
+  const T* next_grad;  // To be prefetched.
+  const T* next_x;
 
-  for_each_vector(width, [=](auto at) KITCHEN_LAMBDA {
-    at.prefetch(row.next_grad);
-    at.prefetch(row.next_x);
-    const Vec grad = at.load(row.grad);
-    const Vec normed = stats.normed(at.load(row.x));
-    if (row.weight_sums) {
-      at.keep(row.weight_sums, fused(grad, normed, at.load(row.weight_sums)));
-    }
-    if (Centred && row.bias_sums) {
-      at.keep(row.bias_sums, at.load(row.bias_sums) + grad);
-    }
-    if (row.grad_x) {
-      const Vec s = grad * at.load(row.weight);
-      const Vec across = fused(normed, -along, Centred ? s - scaled_mean : s);
-      at.store(row.grad_x, row.grad_sum ? fused(across, stats.rstd, at.load(row.grad_sum))
-                                        : across * stats.rstd);
-    }
-  });
-}
+  Statistics<Centred> stats{};
+  float along = 0.0f;
+  float scaled_mean = 0.0f;
+
+  // The first pass takes the sums along the row.
+  KITCHEN_INLINE void measure(Index width, float eps) {
+    const float n = static_cast<float>(width);
+    RowSum products, scaled;
+    stats = statistics<Centred>(x, width, eps, [&](auto at, Vec d) KITCHEN_LAMBDA {
+      const Vec s = at.load(grad) * at.load(weight);
+      products.add_product(at, s, d);
+      if constexpr (Centred) {
+        scaled.add(at, s);
+      }
+    });
+    const float product = Centred ? fused(-stats.rest, scaled.total(), products.total()) : products.total();
+    along = product * stats.rstd / n;
+    scaled_mean = Centred ? scaled.total() / n : 0.0f;
+  }
+
+  // The second pass, for `count` columns from `start`.
+  KITCHEN_INLINE void finish(Index start, Index count, float* weight_sums, float* bias_sums) const {
+    for_each_vector(count, [=, row = *this](auto at) KITCHEN_LAMBDA {
+      at.index += start;
+      at.prefetch(row.next_grad);
+      at.prefetch(row.next_x);
+      const Vec grad = at.load(row.grad);
+      const Vec normed = row.stats.normed(at.load(row.x));
+      if (weight_sums) {
+        at.keep(weight_sums, fused(grad, normed, at.load(weight_sums)));
+      }
+      if (Centred && bias_sums) {
+        at.keep(bias_sums, at.load(bias_sums) + grad);
+      }
+      if (row.grad_x) {
+        const Vec s = grad * at.load(row.weight);
+        const Vec across = fused(normed, -row.along, Centred ? s - row.scaled_mean : s);
+        const Vec rstd = row.stats.rstd;
+        at.store(row.grad_x, row.grad_sum ? fused(across, rstd, at.load(row.grad_sum)) : across * rstd);
+      }
+    });
+  }
+};
 
 }  // namespace kitchen::cpu::KITCHEN_ISA

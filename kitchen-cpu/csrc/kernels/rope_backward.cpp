@@ -37,8 +37,8 @@ class NormWorker {
     float* const position = scratch_.get();
     float* const unrotated = position + 2 * table.unpacked_size();
     Index unpacked = -1;
-    Cursor<4> row(space_, begin);
-    for (Index index = begin; index < end; ++index, row.advance()) {
+    Cursor<4> row(space_, begin), next(space_, begin + kRowsAhead);
+    for (Index index = begin; index < end; ++index, row.advance(), next.advance()) {
       if (row[kTable] != unpacked) {
         unpacked = row[kTable];
         table.unpack(position, unpacked, 0, position + table.unpacked_size());
@@ -53,22 +53,22 @@ class NormWorker {
       for_each_vector(width - 2 * pairs, [=](auto at) KITCHEN_LAMBDA {
         at.keep(unrotated + 2 * pairs, at.load(grad + 2 * pairs));
       });
-      const T* x = xs_.read(row[kX]);
-      const BackwardRow<T, float> rows{.grad = unrotated,
-                                       .x = x,
-                                       .weight = scales_.read(0),
-                                       .grad_sum = nullptr,
-                                       .grad_x = grad_xs_.write(row[kGradX]),
-                                       .weight_sums = sums,
-                                       .bias_sums = nullptr,
-                                       .next_grad = unrotated,
-                                       .next_x = x};
-      norm_backward_row<false>(rows, width, call_.eps);
+      BackwardRow<false, T, float> norm{.grad = unrotated,
+                                        .x = xs_.read(row[kX]),
+                                        .weight = scales_.read(0),
+                                        .grad_sum = nullptr,
+                                        .grad_x = grad_xs_.write(row[kGradX]),
+                                        .next_grad = grads_.address(next[kGrad]),
+                                        .next_x = xs_.address(next[kX])};
+      norm.measure(width, call_.eps);
+      norm.finish(0, width, sums, nullptr);
       grad_xs_.commit(row[kGradX]);
     }
   }
 
  private:
+  static constexpr Index kRowsAhead = 8;
+
   const NormBackward& call_;
   const Space<4>& space_;
   Rows<T> xs_, grads_, grad_xs_;

@@ -218,6 +218,7 @@ class Rows {
   explicit Rows(const Tensor& tensor)
       : Rows(tensor, tensor.present() ? tensor.step() : 1, tensor.present() ? tensor.width() : 0) {}
 
+  KITCHEN_INLINE bool adjacent() const { return step_ == 1; }
   KITCHEN_INLINE T* address(Index offset) const { return reinterpret_cast<T*>(data_ + offset); }
 
   KITCHEN_INLINE const T* read(Index offset) { return read(offset, width_); }

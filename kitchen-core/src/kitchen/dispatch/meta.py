@@ -71,13 +71,26 @@ class TensorMeta(NamedTuple):
         while axis:
             axis -= 1
             if strides[axis] != expected:
-                dense_strides = _dense_strides(shape, _inner_to_outer(shape, strides))
-                return TensorMeta(shape, dense_strides, dtype, device)
+                if not _is_dense(shape, strides):
+                    strides = _dense_strides(shape, _inner_to_outer(shape, strides))
+                    return TensorMeta(shape, strides, dtype, device)
+                break
             expected *= shape[axis]
         return self if alignment == MAX_ALIGNMENT else TensorMeta(shape, strides, dtype, device)
 
     def __str__(self) -> str:
         return f"{dtype_name(self.dtype)}[{','.join(map(str, self.shape))}]"
+
+
+def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Do the elements fill a block of memory, in any order of the axes?"""
+    expected = 1
+    for stride, size in sorted(zip(strides, shape)):  # noqa: B905
+        if size != 1:
+            if stride != expected or size == 0:
+                return False
+            expected *= size
+    return True
 
 
 def _dense_strides(shape: Sequence[int], inner_to_outer: Sequence[int]) -> tuple[int, ...]:

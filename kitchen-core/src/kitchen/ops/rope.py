@@ -173,10 +173,9 @@ def _check_leading_axes(
     name: str, shape: Sequence[int], inner: int, x_name: str, x: TensorMeta, cut_axis: int = -1
 ) -> None:
     """All but the `inner` last axes of a table must broadcast to all but the last axis of x."""
-    x_shape = x.shape
-    shift = len(x_shape) - 1 - (len(shape) - inner)
-    for axis in range(len(shape) - inner):
-        size = shape[axis]
+    x_shape, leading = x.shape, tuple(shape)[:-inner]
+    shift = len(x_shape) - 1 - len(leading)
+    for axis, size in enumerate(leading):
         if size == 1:
             continue
         if axis + shift >= 0:
@@ -184,7 +183,7 @@ def _check_leading_axes(
             if size == needed or (axis == cut_axis and size > needed):
                 continue
         raise ValueError(
-            f"`{name}` has shape {list(shape)}, but its leading axes {list(shape[:-inner])} must"
+            f"`{name}` has shape {list(shape)}, but its leading axes {list(leading)} must"
             f" broadcast to {list(x_shape[:-1])}, the leading axes of `{x_name}`"
         )
 
