@@ -395,3 +395,13 @@ def test_bad_arguments_change_nothing(model, ids, stock):
         with pytest.raises(TypeError, match=r"`model` must be a torch\.nn\.Module, but is str"):
             function("gpt2")
     assert_stock(model, ids, stock)
+
+
+def test_a_forward_that_outlives_its_module_says_so():
+    module = torch.nn.LayerNorm(8)
+    kitchen.patch(module)
+    forward = module.forward
+    del module
+    gc.collect()
+    with pytest.raises(ReferenceError, match="keep the module itself"):
+        forward(torch.ones(8))

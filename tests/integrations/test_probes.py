@@ -386,3 +386,35 @@ def test_rope_look_alikes(name, monkeypatch):
 
 def test_rope_is_left_where_the_tables_cannot_be_seen(build):
     assert_left(build().model.layers[0], "tables was not found", "self_attn")
+
+
+# Modules that agree with an op only at some sizes
+
+
+@pytest.mark.parametrize("rank", range(1, 7))
+def test_a_norm_that_differs_at_one_number_of_axes(rank):
+    def formula(self, x):
+        return rms(centred(x) if x.ndim == rank else x) * self.weight
+
+    assert_left(with_forward(Norm, wide(formula)), "it differs from rms_norm")
+
+
+@pytest.mark.parametrize(
+    ("formula", "reason"),
+    [
+        (lambda x: rms(x.unflatten(-1, (-1, 48))).flatten(-2), "fails on a probe"),
+        (lambda x: x * torch.rsqrt(x.square().sum(-1, keepdim=True) / 48 + 1e-6), "another width"),
+        (lambda x: x * torch.rsqrt(x[..., :64].square().mean(-1, True) + 1e-6), "would cut"),
+        (lambda x: rms(x[:512], 1e-6), "would cut"),
+        (lambda x: rms(x[None, ..., -512:], 1e-6)[0], "would cut"),
+    ],
+)
+def test_a_norm_with_a_size_written_into_it(formula, reason):
+    members = {"forward": wide(lambda self, x: formula(x))}
+    assert_left(type("BareNorm", (nn.Module,), members)(), reason)
+
+
+@pytest.mark.parametrize("width", [256, 512])
+def test_an_activation_of_some_channels(width):
+    module = with_forward(nn.Module, lambda self, x: F.silu(x[..., :width]))
+    assert_left(module, "no replacement")

@@ -55,10 +55,14 @@ class Forward:
         self.recipe = recipe
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        recipe = self.recipe
+        recipe, module = self.recipe, self.module()
+        if module is None:
+            raise ReferenceError(
+                "the patched module is gone: keep the module itself, and not only its `forward`"
+            )
         if not args and recipe.first_parameter in kwargs:  # A replacement has its own name for it.
             args = (kwargs.pop(recipe.first_parameter),)
-        return recipe.function(self.module(), *args, **kwargs)
+        return recipe.function(module, *args, **kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:

@@ -82,12 +82,18 @@ def value_trials(width: int, random: Random, make: Callable[..., Trial]) -> Iter
         ("on tiny values", (6,), [1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8], False),
         ("on large values", (2, 1, 4), [10.0, 1e2, 1e4, 1e6], False),
         ("in training mode", (1, 2), [1.0, 3.0], True),
+        # Video models keep their channels on another axis, and tell by the number of axes.
+        ("on inputs of five axes", (2, 1, 1, 2), [1.0, 2.0], False),
+        ("on inputs of six axes", (1, 2, 1, 1, 2), [1.0, 2.0], False),
     ]
     for label, leading, scales, training in cases:
         rows = random((*leading, width)) + 0.5  # A mean tells centred from uncentred.
         trial = make(label, rows * torch.tensor(scales, dtype=rows.dtype)[:, None], training)
         trial.gradients = trial.tensors()
         yield trial
+    trial = make("on inputs of one axis", random((width,)) + 0.5, False)
+    trial.optional = True
+    yield trial
 
 
 class _Outcome(NamedTuple):
@@ -106,7 +112,8 @@ class Probe:
         for trial in trials:
             before = _state(trial)
             try:
-                outcome = _run(stock, trial, _Vocabulary(self._operators))
+                with _Slices():
+                    outcome = _run(stock, trial, _Vocabulary(self._operators))
             except UnconfirmedError:
                 raise
             except Exception as error:
@@ -269,6 +276,23 @@ class _Vocabulary(TorchDispatchMode):
             if name not in _SMOOTH and name not in _CLAMPS:
                 raise UnconfirmedError(_foreign(name))
             self._seen.add(name)
+        return func(*args, **(kwargs or {}))
+
+
+class _Slices(TorchFunctionMode):
+    """Stops a slice that reaches past its axis: it would cut a larger input than the probe's."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.__getitem__, Tensor.__setitem__):
+            shape, index = args[0].shape, args[1] if isinstance(args[1], tuple) else (args[1],)
+            parts = [part for part in index if part is not None]
+            axis = 0
+            for part in parts:
+                if isinstance(part, slice) and any(
+                    abs(bound or 0) > shape[axis] for bound in (part.start, part.stop)
+                ):
+                    raise UnconfirmedError("it would cut an input of a larger size")
+                axis += len(shape) - len(parts) + 1 if part is Ellipsis else 1
         return func(*args, **(kwargs or {}))
 
 

@@ -72,5 +72,6 @@ def _trials(module: nn.Module) -> Iterator[Trial]:
         return Trial(label, (stand_in(module, random, training=training), x))
 
     yield from value_trials(_WIDTH, random, make)
+    yield make("on another width", random((1, 2, _WIDTH + 1)))
     for dtype in FLOATS:
         yield make(f"in {dtype}", random((1, 2, _WIDTH), dtype))

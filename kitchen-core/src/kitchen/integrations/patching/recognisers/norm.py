@@ -148,6 +148,9 @@ def _trials(module: nn.Module, width: int) -> Iterator[Trial]:
         return Trial(label, (stand_in(module, random, training=training), x))
 
     yield from value_trials(width, random, make)
+    if not own_tensors(module) and not hasattr(module, "normalized_shape"):
+        # The width was our choice, and the module may have that very number written into it.
+        yield make("on another width", random((1, 2, width + 1)), False)
     for pair in _dtype_pairs(module):
         arguments = (stand_in(module, random, pair[1]), random((1, 2, width), pair[0]))
         label = f"for an input of {pair[0]} with parameters of {pair[1]}"
