@@ -1,6 +1,7 @@
 """A check that cannot fail is no check. Each kernel here has one bug, which the kit must find."""
 
 import ctypes
+import functools
 
 import pytest
 import torch
@@ -369,3 +370,52 @@ def test_false_claim_of_portable_in_backward(vendor):
     vendor(Kernel(ops.rms_norm_backward, right_backward, guarantee=PORTABLE))
     (outcome,) = kitchen.testing.check("vendor/rms_norm/portable/many_rows.fp32").failures
     assert "the gradient of `weight` has the digest" in outcome.detail
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "check"),
+    [
+        ("rms_norm", "weight", "values"),
+        ("rms_norm_backward", "weight", "gradients"),
+        ("rotary_", "cos", "values"),
+        ("rotary_tables", "positions", "values"),
+    ],
+)
+def test_data_remembered_by_its_address(vendor, op, name, check):
+    reference, position, seen = ops[op].reference, ops[op].signature.names.index(name), {}
+
+    @functools.wraps(reference)
+    def kernel(*arguments):
+        arguments = list(arguments)
+        if (tensor := arguments[position]) is not None:
+            key = (tensor.data_ptr(), tensor._version)
+            arguments[position] = seen.setdefault(key, (tensor, tensor.clone()))[1]
+        return reference(*arguments)
+
+    vendor(Kernel(ops[op], kernel))
+    assert variants(failures(check, case="*.bf16*" if op != "rotary_tables" else "*")) == {"reused"}
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "neutral", "usual"),
+    [
+        ("swiglu", "limit", None, 7.0),
+        ("rms_norm", "weight_offset", 0.0, 1.0),
+        ("add_rms_norm", "weight_offset", 0.0, 1.0),
+        ("rotary_tables", "scaling", 1.0, 1.14),
+    ],
+)
+def test_a_number_taken_for_a_flag(vendor, op, name, neutral, usual):
+    reference, position = ops[op].reference, ops[op].signature.names.index(name)
+
+    @functools.wraps(reference)
+    def kernel(*arguments):
+        arguments = list(arguments)
+        if arguments[position] != neutral:
+            arguments[position] = usual
+        return reference(*arguments)
+
+    vendor(Kernel(ops[op], kernel))
+    found = names(failures("values"))
+    assert found
+    assert all(case.startswith("other_") for case in found)

@@ -104,6 +104,7 @@ class Case:
         layouts: Given to the inputs in turn, and then to the upstream gradients. Without any,
             the inputs lie as the sample says.
         wanted: The inputs whose gradients to ask for. None means all that have one.
+        reused: The same tensors first serve a call with other data, as in a training loop.
     """
 
     name: str
@@ -111,6 +112,7 @@ class Case:
     problem: Problem
     layouts: tuple[Layout, ...] = ()
     wanted: tuple[str, ...] | None = None
+    reused: bool = False
 
     @property
     def gradients(self) -> tuple[str, ...]:

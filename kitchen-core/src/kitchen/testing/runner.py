@@ -74,6 +74,9 @@ def check(
         _check_coverage(backend, group, scope, report)
     if not report.outcomes:
         raise ValueError(f"the filters select nothing that runs on {scope.device}")
+    # A mistyped case must not pass on the strength of another filter.
+    if report.passed and (unmatched := scope.unmatched(o.case for o in report.outcomes)):
+        raise ValueError(f"no case in scope matches {unmatched[0]!r}")
     report.kernels = {
         key: summary
         for key, summary in report.kernels.items()

@@ -115,6 +115,11 @@ class Scope:
             for f in self._matching(kernel)
         )
 
+    def unmatched(self, cases: Iterable[str]) -> list[str]:
+        """Return the filters' patterns of cases that match none of these."""
+        names = set(cases)
+        return [f.case for f in self._filters if not any(fnmatchcase(n, f.case) for n in names)]
+
     def materials(self) -> list[Material]:
         """Return the ops to take samples from."""
         registry.manager()

@@ -17,6 +17,7 @@ from kitchen.testing.case import Case
 from kitchen.testing.layouts import contiguous
 from kitchen.testing.memory import Memory
 from kitchen.testing.oracle import listed
+from kitchen.testing.sample import Input
 
 REFERENCE = "reference"
 _PLUGIN = "conformance_kit"
@@ -97,9 +98,30 @@ def execute(case: Case, memory: Memory) -> Run:
                 case.layouts[(turn + index) % len(case.layouts)] if case.layouts else contiguous
             )
             upstream[index] = memory.place(f"upstream gradient {index}", grad, layout)
-    leaves = [run.tensors[name].requires_grad_() for name in case.gradients]
+    if case.reused:
+        _rehearse(case, Run(memory, run.tensors), upstream)
     memory.remember()
+    _call(case, run, upstream)
+    return run
 
+
+def _rehearse(case: Case, run: Run, upstream: dict[int, Tensor]) -> None:
+    """Run on other data, and put the true data back. Through `data`, no version changes."""
+    kept = [(tensor, tensor.clone()) for tensor in (*run.tensors.values(), *upstream.values())]
+    for tensor, _ in kept:
+        if tensor.is_floating_point():
+            tensor.data.mul_(0.5)
+    for name, given in case.problem.sample.arguments.items():
+        if isinstance(given, Input) and given.below:  # Other integers may have to add up.
+            run.tensors[name].data.zero_()
+    _call(case, run, upstream)
+    for tensor, values in kept:
+        tensor.data.copy_(values)
+
+
+def _call(case: Case, run: Run, upstream: dict[int, Tensor]) -> None:
+    problem = case.problem
+    leaves = [run.tensors[name].requires_grad_() for name in case.gradients]
     with torch.enable_grad(), trace() as run.forward:
         results = problem.sample.function(**{**problem.sample.arguments, **run.tensors})
     run.results = [result for result in listed(results) if result is not None]
@@ -113,7 +135,6 @@ def execute(case: Case, memory: Memory) -> Run:
             run.gradients = dict(zip(case.gradients, found, strict=True))
         except Exception as error:  # The forward results can still be judged.
             run.backward_error = error
-    return run
 
 
 def subjects(backend: str, device: torch.device) -> list[Subject]:

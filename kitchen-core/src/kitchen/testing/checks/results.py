@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
@@ -38,6 +39,15 @@ def _judge(records: Sequence[Record], pairs: Pairs, excused: Excuse | None = Non
     return Finding(records, "; ".join(faults) or None, worst)
 
 
+def _reused(material: Material) -> list[Case]:
+    """These find a kernel that remembers a tensor's data by its address or identity."""
+    return [
+        dataclasses.replace(case, name=f"{case.name}.reused", reused=True)
+        for case in material.cases("base")
+        if case.problem.sample.varied
+    ]
+
+
 def _values(case: Case, subject: Subject) -> Finding:
     run = subject.run(case)
     return _judge(run.forward, result_pairs(case, run))
@@ -46,7 +56,8 @@ def _values(case: Case, subject: Subject) -> Finding:
 def values(material: Material, subject: Subject) -> Iterator[Trial]:
     """Results are within the spec's bound of float64."""
     if material.op.name in subject.kernels:
-        yield from each(material.cases("base", "layout", "shape"), _values, subject)
+        cases = material.cases("base", "layout", "shape") + _reused(material)
+        yield from each(cases, _values, subject)
 
 
 def _gradients(case: Case, subject: Subject) -> Finding:
@@ -58,7 +69,7 @@ def _gradients(case: Case, subject: Subject) -> Finding:
 
 def gradients(material: Material, subject: Subject) -> Iterator[Trial]:
     """Gradients are within the spec's bound of float64 autograd."""
-    cases = material.cases("base", "layout", "shape", "backward")
+    cases = material.cases("base", "layout", "shape", "backward") + _reused(material)
     yield from each([case for case in cases if case.gradients], _gradients, subject)
 
 

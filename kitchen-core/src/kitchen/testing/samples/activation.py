@@ -156,6 +156,11 @@ swiglu = Samples(
             varied=True,
         ),
         Sample(
+            "other_limit",
+            kitchen.swiglu,
+            {"gate": Input(_SMALL, spread=2), "up": Input(_SMALL, spread=2), "limit": 1.25},
+        ),
+        Sample(
             "at_limit",
             kitchen.swiglu,
             {

@@ -184,7 +184,11 @@ def _rms_norms(function: Callable[..., Any], *, residual: bool = False) -> list[
     samples = _norms(function, ["weight"], residual=residual)
     # So small a weight is lost if the offset is added in a 16-bit dtype.
     weight = Input((Channels("width", 576),), spread=0.05)
-    return [*samples, _changed(samples, "smollm2", "gemma", weight=weight, weight_offset=1.0)]
+    return [
+        *samples,
+        _changed(samples, "smollm2", "gemma", weight=weight, weight_offset=1.0),
+        _changed(samples, "one_row", "other_offset", weight_offset=-0.5),
+    ]
 
 
 def _layer_norms(function: Callable[..., Any], *, residual: bool = False) -> list[Sample]:

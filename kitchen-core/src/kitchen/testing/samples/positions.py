@@ -86,6 +86,7 @@ rotary_tables = Samples(
         ),
         _tables("qwen3", Input(_TOKENS, below=40960), 128, theta=1e6),
         _tables("yarn", Input(_TOKENS, below=131072), 64, scaling=1.14, inv_freq=_frequencies(32)),
+        _tables("other_scaling", Input(_TOKENS, below=4096), 10, required=False, scaling=0.75),
         _tables("first_tokens", Input(_TOKENS, below=3), 64),
         _tables("far", Input(_TOKENS, below=2**31 - 1), 64, required=False),
         _tables(
