@@ -100,3 +100,25 @@ def test_ctrl_c_ends_a_long_run_without_a_traceback(start):
     assert (process.returncode, out) == (130, "")
     assert "kitchen: interrupted" in err
     assert "Traceback" not in err
+
+
+def test_check_takes_lists_of_names(command):
+    outcome = command("check", "torch", "--op", "silu,gelu", "--check", "layout,invalid", "--json")
+    assert outcome.code == 0
+    assert {kernel["op"] for kernel in outcome.json["kernels"]} == {"silu", "gelu"}
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["explain", "silu", "bf16[4]", "--backend", ""], "needs at least one name"),
+        (["bench", "--list", "--dtype", ","], "needs at least one name"),
+        (["check", "--op", ""], "needs at least one name"),
+        (["bench", "--list", "--threads", "3000000000"], "must be at most"),
+        (["check", "torch/silu/layout/typo", "torch/gelu/layout/small.bf16"], "'typo'"),
+    ],
+)
+def test_a_value_that_selects_nothing_or_too_much_is_refused(command, argv, message):
+    outcome = command(*argv)
+    assert outcome.code == 2
+    assert message in outcome.err

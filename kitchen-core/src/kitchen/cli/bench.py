@@ -19,6 +19,8 @@ __all__ = ["HELP", "add_arguments", "print_report", "run"]
 HELP = "time Kitchen against PyTorch, torch.compile and a copy, and judge its targets"
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+# Beyond the system's limit, OpenMP ends the process.
+_MAX_THREADS = 1024
 _STYLES = {"met": "green", "missed": "bold red", "failed": "bold red", "not judged": "yellow"}
 
 
@@ -74,6 +76,8 @@ def _rows(arguments: argparse.Namespace) -> list[Row]:
 
 
 def _settings(arguments: argparse.Namespace) -> benchmark.Settings:
+    if (arguments.threads or 0) > _MAX_THREADS:
+        raise UsageError(f"--threads is {arguments.threads}, but must be at most {_MAX_THREADS}")
     base = benchmark.QUICK if arguments.quick else benchmark.Settings()
     dtypes = options.names(arguments.dtype) or ["bf16"]
     for name in dtypes:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from rich.table import Column
 from rich.text import Text
 
+from kitchen.cli import options
 from kitchen.cli.output import UsageError, console, new_table, print_json, progress
 
 if TYPE_CHECKING:
@@ -30,10 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a backend, a kernel or the id of a failure; `*` matches anything (default: all)",
     )
     parser.add_argument("--device", default="cpu", help="where the tensors go (default: cpu)")
-    parser.add_argument("--op", action="append", default=[], help="only this op; may be repeated")
-    parser.add_argument(
-        "--check", action="append", default=[], help="only this check; may be repeated"
-    )
+    parser.add_argument("--op", action="append", metavar="NAMES", help="only these ops")
+    parser.add_argument("--check", action="append", metavar="NAMES", help="only these checks")
     parser.add_argument(
         "--require-samples",
         action="store_true",
@@ -55,8 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
         report = testing.check(
             *arguments.filters,
             device=arguments.device,
-            ops=arguments.op,
-            checks=arguments.check,
+            ops=options.names(arguments.op),
+            checks=options.names(arguments.check),
             require_samples=arguments.require_samples,
             progress=functools.partial(progress, "Checking"),
         )
@@ -75,7 +74,8 @@ def _record(arguments: argparse.Namespace) -> int:
 
     if len(arguments.filters) != 1 or arguments.check or arguments.require_samples:
         raise UsageError("--record-digests takes one KERNEL, and only --op and --device with it")
-    files = testing.record_digests(arguments.filters[0], device=arguments.device, ops=arguments.op)
+    ops = options.names(arguments.op)
+    files = testing.record_digests(arguments.filters[0], device=arguments.device, ops=ops)
     if arguments.json:
         print_json({"recorded": list(map(str, files))})
     else:

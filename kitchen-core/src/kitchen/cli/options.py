@@ -17,8 +17,13 @@ DTYPES = {**_ALIASES, **{dtype_name(dtype): dtype for dtype in _ALIASES.values()
 
 def names(values: Iterable[str] | None) -> list[str]:
     """Return the names of an option that may be repeated or hold a comma-separated list."""
-    found = (name.strip() for value in values or () for name in value.split(","))
-    return list(dict.fromkeys(filter(None, found)))
+    found = []
+    for value in values or ():
+        listed = [name.strip() for name in value.split(",") if name.strip()]
+        if not listed:  # An unset shell variable must not come to mean "all".
+            raise UsageError(f"an option has the value {value!r}, but needs at least one name")
+        found += listed
+    return list(dict.fromkeys(found))
 
 
 def positive(text: str) -> int:
