@@ -72,7 +72,7 @@ def test_a_trace_records_calls_in_order_with_their_backward_passes(x):
     assert [(call.op, call.backend) for call in calls] == [
         ("rms_norm", "reference"),
         ("silu", "torch"),
-        ("silu_backward", "reference"),
+        ("silu_backward", "torch"),
         ("rms_norm_backward", "reference"),
     ]
     assert calls[0].call["x"].shape == (3, 8)

@@ -123,7 +123,8 @@ class BackwardWorker {
     const Index width = call_.x.width();
     float* const weight_sums = call_.grad_weight.present() ? sums : nullptr;
     float* const bias_sums = call_.grad_bias.present() ? sums + (weight_sums ? width : 0) : nullptr;
-    const bool in_scratch = !(xs_.adjacent() && grads_.adjacent() && grad_sums_.adjacent() && grad_xs_.adjacent());
+    const bool in_scratch =
+        !(xs_.adjacent() && grads_.adjacent() && grad_sums_.adjacent() && grad_xs_.adjacent());
     Cursor<5> row(space_, begin), next(space_, begin + kBatch);
     BackwardRow<Centred, T, T> batch[kBatch];
     while (begin < end) {
@@ -131,7 +132,8 @@ class BackwardWorker {
       const float* weight = weights_.read(weight_offset);
       const Index most = in_scratch ? 1 : smaller(kBatch, end - begin);
       Index count = 0;
-      for (; count < most && row[kWeight] == weight_offset; ++count, row.advance(), next.advance()) {
+      for (; count < most && row[kWeight] == weight_offset;
+           ++count, row.advance(), next.advance()) {
         batch[count] = {.grad = grads_.read(row[kGrad]),
                         .x = xs_.read(row[kX]),
                         .weight = weight,

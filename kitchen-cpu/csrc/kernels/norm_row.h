@@ -86,7 +86,8 @@ struct BackwardRow {
         scaled.add(at, s);
       }
     });
-    const float product = Centred ? fused(-stats.rest, scaled.total(), products.total()) : products.total();
+    const float product =
+        Centred ? fused(-stats.rest, scaled.total(), products.total()) : products.total();
     along = product * stats.rstd / n;
     scaled_mean = Centred ? scaled.total() / n : 0.0f;
   }
@@ -109,7 +110,8 @@ struct BackwardRow {
         const Vec s = grad * at.load(row.weight);
         const Vec across = fused(normed, -row.along, Centred ? s - row.scaled_mean : s);
         const Vec rstd = row.stats.rstd;
-        at.store(row.grad_x, row.grad_sum ? fused(across, rstd, at.load(row.grad_sum)) : across * rstd);
+        at.store(row.grad_x,
+                 row.grad_sum ? fused(across, rstd, at.load(row.grad_sum)) : across * rstd);
       }
     });
   }

@@ -24,11 +24,17 @@ def gelu(x: Tensor, approximate: str) -> Tensor:
     return functional.gelu(x, approximate=approximate)
 
 
+# PyTorch's backward passes of gelu and layer_norm miss the specs' error bounds, so they are absent.
+def silu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    return torch.ops.aten.silu_backward(grad, x)
+
+
 def kernels() -> list[Kernel]:
     return [
         Kernel(ops.layer_norm, layer_norm, accepts=floats() & same_dtype()),
         Kernel(ops.silu, silu, accepts=floats()),
         Kernel(ops.gelu, gelu, accepts=floats()),
+        Kernel(ops.silu_backward, silu_backward, accepts=floats()),
     ]
 
 

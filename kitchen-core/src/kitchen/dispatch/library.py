@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -63,7 +64,52 @@ def register(op: Op) -> Any:
     _library.impl(op.name, implementation, "CompositeExplicitAutograd")
     _library.impl(op.name, fake, "Meta")
     _library.impl(op.name, with_autograd, "Autograd", with_keyset=True)
+    if signature.written:
+        overload = f"{op.name}.compiled"
+        _library.define(overload + signature.schema())
+        _library.impl(
+            overload, functools.partial(_compiled_in_place, op), "CompositeImplicitAutograd"
+        )
+    torch.library.register_vmap(f"kitchen::{op.name}", functools.partial(_vmap, op), lib=_library)
     return getattr(torch.ops.kitchen, op.name).default
+
+
+def _compiled_in_place(op: Op, *arguments: Any) -> None:
+    """Inductor takes a symbolic offset of a mutated view for 0, so we write such a view by copy.
+
+    This is an overload that decomposes, because Dynamo cannot look at an offset.
+    """
+    staged = list(arguments)
+    for index in op.signature.written:
+        if staged[index] is not None and type(staged[index].storage_offset()) is not int:
+            staged[index] = staged[index].clone()
+    op.torch_op(*staged)
+    for index in op.signature.written:
+        if staged[index] is not arguments[index]:
+            arguments[index].copy_(staged[index])
+
+
+def _vmap(op: Op, info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
+    """Run the op on one sample after another. PyTorch's own loop refuses optional results."""
+    count = op.signature.tensor_count
+    for index in op.signature.written:
+        if arguments[index] is not None and axes[index] is None:
+            name = op.signature.names[index]
+            raise ValueError(f"`{name}` is written in place, so vmap must map it too")
+    samples = []
+    for sample in range(info.batch_size):
+        pairs = zip(arguments[:count], axes, strict=False)
+        tensors = [
+            tensor if axis is None else tensor.select(axis, sample) for tensor, axis in pairs
+        ]
+        samples.append(op.torch_op(*tensors, *arguments[count:]))
+    if op.signature.written:
+        return None, None
+    if not op.signature.returns_tuple:
+        return torch.stack(samples), 0
+    columns = zip(*samples, strict=True)
+    results = tuple(None if column[0] is None else torch.stack(column) for column in columns)
+    return results, tuple(None if result is None else 0 for result in results)
 
 
 def _refuse_derivatives(op: Op, arguments: tuple[Any, ...]) -> None:
@@ -102,4 +148,6 @@ def call_through_torch(op: Op, *arguments: Any) -> Any:
                 " its own values: call resolve_neg() on it"
             )
     _refuse_derivatives(op, arguments)
+    if op.signature.written and torch.compiler.is_compiling():
+        return getattr(torch.ops.kitchen, op.name).compiled(*arguments, modes.state.mode)
     return op.torch_op(*arguments, modes.state.mode)

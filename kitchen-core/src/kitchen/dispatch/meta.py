@@ -26,6 +26,15 @@ def dtype_name(dtype: torch.dtype) -> str:
     return SHORT_DTYPE_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
 
 
+def is_one(size: int) -> bool:
+    """Is this size 1? One that depends on data, in a compiled graph, is taken not to be."""
+    if type(size) is int:
+        return size == 1
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(size == 1)
+
+
 class TensorMeta(NamedTuple):
     """A tensor without its data.
 
@@ -86,6 +95,8 @@ def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Do the elements fill a block of memory, in any order of the axes?"""
     expected = 1
     for stride, size in sorted(zip(strides, shape)):  # noqa: B905
+        if type(size) is not int:
+            return False
         if size != 1:
             if stride != expected or size == 0:
                 return False
@@ -97,15 +108,17 @@ def _dense_strides(shape: Sequence[int], inner_to_outer: Sequence[int]) -> tuple
     strides = [0] * len(shape)
     step = 1
     for axis in inner_to_outer:
-        strides[axis] = step
-        step = step * (shape[axis] or 1)
+        strides[axis], size = step, shape[axis]
+        step = step * ((size or 1) if type(size) is int else torch.sym_max(size, 1))
     return tuple(strides)
 
 
 def _inner_to_outer(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     """Order the axes by stride. Expanded axes and those of size 1 have no say, and stay put."""
     order = list(range(len(shape) - 1, -1, -1))
-    slots = [slot for slot, axis in enumerate(order) if shape[axis] != 1 and strides[axis] != 0]
+    slots = [
+        slot for slot, axis in enumerate(order) if not is_one(shape[axis]) and strides[axis] != 0
+    ]
     by_stride = sorted([order[slot] for slot in slots], key=strides.__getitem__)
     for slot, axis in zip(slots, by_stride, strict=True):
         order[slot] = axis

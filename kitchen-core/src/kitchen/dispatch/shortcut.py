@@ -57,6 +57,7 @@ def make(_op, _plans, _parameters, _spelling):
             raise
     return call
 """
+_INDENT = " " * 12
 _CONVERSION = "if _type({0}) is not _parameters[{1}].type: {0} = _parameters[{1}].convert({0})"
 _SUBCLASS = "_type({0}) is not _Tensor and _type({0}) is not _Parameter"
 _GRADIENT = "{0}.requires_grad"
@@ -104,6 +105,8 @@ def source(signature: Signature) -> str:
 
     def conversion(index: int, parameter: Parameter) -> str:
         line = _CONVERSION.format(parameter.name, index)
+        if parameter.type is float:  # -0.0 would share the plan of 0.0, so it becomes 0.0.
+            line += f"\n{_INDENT}if {parameter.name} is not None: {parameter.name} += 0.0"
         return line.replace("if ", f"if {parameter.name} is not None and ", parameter.optional)
 
     conversions = [conversion(i, p) for i, p in enumerate(signature.parameters) if not p.is_tensor]
@@ -112,7 +115,7 @@ def source(signature: Signature) -> str:
         arguments=", ".join(signature.names),
         with_gradients="_call_through_torch(_op, " if signature.written else "_op.nodes.eager(",
         tensors=", ".join(parameter.name for parameter in signature.tensors),
-        conversions="\n            ".join(conversions),
+        conversions=f"\n{_INDENT}".join(conversions),
         subclasses=" or ".join(each(_SUBCLASS, "{0} is not None and {1}")),
         gradients=" or ".join(each(_GRADIENT, "{0} is not None and {1}")),
         addresses=" and ".join(each(_ADDRESS, "{0} is None or {1}")),

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kitchen.dispatch.autograd import Backward, Saved
-from kitchen.dispatch.meta import TensorMeta, dtype_name
+from kitchen.dispatch.meta import TensorMeta, dtype_name, is_one
 from kitchen.dispatch.op import Op
 from kitchen.ops.checks import (
     FLOATS,
@@ -157,13 +157,13 @@ def _check_add(a: TensorMeta, b: TensorMeta, alpha: float) -> TensorMeta:
     a_strides = (0,) * (rank - a.ndim) + tuple(a.strides)
     shape, strides = [], []
     for a_size, b_size, stride in zip(a_shape, b_shape, a_strides, strict=True):
-        if a_size != 1 and b_size != 1 and a_size != b_size:
+        if not is_one(a_size) and not is_one(b_size) and a_size != b_size:
             raise ValueError(
                 f"`b` has shape {list(b.shape)}, but must broadcast with {list(a.shape)},"
                 " the shape of `a`"
             )
-        shape.append(b_size if a_size == 1 else a_size)
-        strides.append(0 if a_size == 1 else stride)
+        shape.append(b_size if is_one(a_size) else a_size)
+        strides.append(0 if is_one(a_size) else stride)
     return TensorMeta(tuple(shape), tuple(strides), a.dtype, a.device).dense()
 
 

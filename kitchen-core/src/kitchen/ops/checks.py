@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kitchen.dispatch.meta import TensorMeta, dtype_name
+from kitchen.dispatch.meta import TensorMeta, dtype_name, is_one
 
 FLOATS = frozenset((torch.float32, torch.float16, torch.bfloat16, torch.float64))
 INDICES = frozenset((torch.int32, torch.int64))
@@ -67,7 +67,7 @@ def check_alike(name: str, meta: TensorMeta | None, other_name: str, other: Tens
 def check_broadcasts(name: str, shape: Sequence[int], to_name: str, to: Sequence[int]) -> None:
     axis = len(to) - len(shape)
     for size in shape:
-        if axis < 0 or (size != 1 and size != to[axis]):
+        if axis < 0 or (not is_one(size) and size != to[axis]):
             raise ValueError(
                 f"`{name}` has shape {list(shape)}, but must broadcast to {list(to)},"
                 f" the shape of `{to_name}`"

@@ -109,7 +109,9 @@ def _check_varlen_positions(cu_q_lens: TensorMeta, total_seq_lens: _Meta, total:
                 f"`total_seq_lens` has shape {list(total_seq_lens.shape)}, but must be"
                 f" [{sequences}], one less than `cu_q_lens`"
             )
-    if total < 0 or (sequences == 0 and total != 0):
+    if isinstance(total, torch.SymInt):  # It may depend on data. The real call checks it again.
+        torch._check(total >= 0)
+    elif total < 0 or (sequences == 0 and total != 0):
         raise ValueError(f"`total` is {total}, but must be the number of tokens")
     return TensorMeta.contiguous((total,), cu_q_lens.dtype, cu_q_lens.device)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kitchen.dispatch.autograd import Backward, Saved
-from kitchen.dispatch.meta import TensorMeta
+from kitchen.dispatch.meta import TensorMeta, is_one
 from kitchen.dispatch.op import Op
 from kitchen.ops.activation import Gradients
 from kitchen.ops.checks import (
@@ -176,7 +176,7 @@ def _check_leading_axes(
     x_shape, leading = x.shape, tuple(shape)[:-inner]
     shift = len(x_shape) - 1 - len(leading)
     for axis, size in enumerate(leading):
-        if size == 1:
+        if is_one(size):
             continue
         if axis + shift >= 0:
             needed = x_shape[axis + shift]
