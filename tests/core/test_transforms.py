@@ -7,7 +7,7 @@ import torch
 
 import kitchen
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:dynamo_pgo")
 
 TABLE = torch.randn(4, 2, 2, generator=torch.Generator().manual_seed(0))
 
@@ -19,6 +19,7 @@ def fresh():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@torch.compiler.config.patch(force_disable_caches=True)
 def test_inductor_writes_a_packed_view_at_its_own_offset(dynamic):
     def function(x):
         packed = x * 2
