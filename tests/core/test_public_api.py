@@ -38,7 +38,8 @@ def test_every_public_function_and_class_has_a_docstring(module):
 
 
 def test_every_function_of_an_op_is_exported():
-    functions = {name: function for op in ops for name, function in op.functions.items()}
+    own = [op for op in ops if op.reference.__module__.startswith("kitchen.")]  # Not a plugin's.
+    functions = {name: function for op in own for name, function in op.functions.items()}
     assert "rms_norm" in functions
     assert {name: getattr(kitchen, name, None) for name in functions} == functions
     assert set(functions) <= set(kitchen.__all__)
