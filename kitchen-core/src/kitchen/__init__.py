@@ -11,8 +11,10 @@ from kitchen.dispatch.registry import backends
 from kitchen.dispatch.selection import NoKernelError
 from kitchen.dispatch.tracing import trace
 from kitchen.ops.activation import add, geglu, gelu, silu, swiglu
+from kitchen.ops.attention import attention, attention_varlen, prefix_shared_attention
 from kitchen.ops.norm import adaln, add_layer_norm, add_rms_norm, layer_norm, rms_adaln, rms_norm
 from kitchen.ops.positions import rotary_tables, varlen_positions
+from kitchen.ops.product import det_gemm, gemm, linear
 from kitchen.ops.rope_functions import (
     apply_rope,
     apply_rope1,
@@ -33,6 +35,8 @@ from kitchen.ops.rope_functions import (
     rotary,
     rotary_,
 )
+from kitchen.ops.softmax import causal_softmax
+from kitchen.ops.tokens import embedding, linear_logp, logp
 
 _registry.builtin.update(torch="kitchen.builtin.fused", reference="kitchen.builtin.reference")
 
@@ -67,14 +71,24 @@ __all__ = [
     "apply_rope_split_half1",
     "apply_rope_split_half1_",
     "apply_rope_split_half_",
+    "attention",
+    "attention_varlen",
     "backends",
+    "causal_softmax",
+    "det_gemm",
     "deterministic",
+    "embedding",
     "explain",
     "geglu",
     "gelu",
+    "gemm",
     "layer_norm",
+    "linear",
+    "linear_logp",
+    "logp",
     "nn",
     "patch",
+    "prefix_shared_attention",
     "rms_adaln",
     "rms_norm",
     "rms_rope",

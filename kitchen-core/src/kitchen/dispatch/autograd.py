@@ -117,6 +117,15 @@ def _node_functions(op: Op) -> tuple[Callable[..., None], Callable[..., Any]]:
     return keep, backward
 
 
+def will_differentiate(*arguments: object) -> bool:
+    """Will autograd record a call on these? Then its op may return what backward needs."""
+    if torch.is_grad_enabled():
+        for argument in arguments:
+            if isinstance(argument, Tensor) and argument.requires_grad:
+                return True
+    return False
+
+
 def describe(tensor: Tensor | None) -> TensorMeta | None:
     """Return the metadata of a tensor that may be fake, and so has no address."""
     if tensor is None:

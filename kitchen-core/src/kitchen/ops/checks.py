@@ -83,3 +83,32 @@ def check_at_least_zero(name: str, value: float) -> None:
 def check_finite(name: str, value: float) -> None:
     if not -math.inf < value < math.inf:
         raise ValueError(f"`{name}` is {value}, but must be finite")
+
+
+def check_above_zero(name: str, value: float) -> None:
+    """Check a divisor. Kernels hold it and its inverse in fp32."""
+    if not 1e-30 <= value <= 1e30:
+        raise ValueError(f"`{name}` is {value}, but must be above 0, from 1e-30 to 1e30")
+
+
+def check_axes(name: str, meta: TensorMeta, *axes: str) -> None:
+    """Check that a tensor has as many axes as are named."""
+    if len(meta.shape) != len(axes):
+        raise ValueError(f"`{name}` has shape {list(meta.shape)}, but must be [{', '.join(axes)}]")
+
+
+def check_shape(name: str, meta: TensorMeta, shape: Sequence[int], reason: str) -> None:
+    if tuple(meta.shape) != tuple(shape):
+        raise ValueError(
+            f"`{name}` has shape {list(meta.shape)}, but must be {list(shape)}, {reason}"
+        )
+
+
+def result_dtype(out_dtype: torch.dtype | None, default: torch.dtype) -> torch.dtype:
+    """Check the argument `out_dtype`, and return the dtype of the result."""
+    if out_dtype is None:
+        return default
+    if out_dtype not in FLOATS:
+        came = dtype_name(out_dtype)
+        raise TypeError(f"`out_dtype` is {came}, but must be fp32, fp16, bf16 or fp64")
+    return out_dtype
