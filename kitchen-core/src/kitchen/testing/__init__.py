@@ -1,15 +1,16 @@
 """The conformance kit: it holds any backend to the specs of the ops. See docs/testing.md."""
 
-from kitchen.testing.accuracy import Accuracy, Arguments, rounded
+from kitchen.testing.accuracy import Accuracy, Arguments, Terms, rounded
 from kitchen.testing.report import Outcome, Report
 from kitchen.testing.runner import check, record_digests
-from kitchen.testing.sample import Channels, Input, Invalid, Packed, Sample, Tokens
+from kitchen.testing.sample import Channels, Equivalent, Input, Invalid, Packed, Sample, Tokens
 from kitchen.testing.suite import Samples, samples_of
 
 __all__ = [
     "Accuracy",
     "Arguments",
     "Channels",
+    "Equivalent",
     "Input",
     "Invalid",
     "Outcome",
@@ -17,6 +18,7 @@ __all__ = [
     "Report",
     "Sample",
     "Samples",
+    "Terms",
     "Tokens",
     "check",
     "record_digests",

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -19,7 +19,7 @@ from kitchen.testing.layouts import Layout
 from kitchen.testing.oracle import Oracle
 from kitchen.testing.sample import Sample
 
-Kind = Literal["base", "layout", "shape", "backward", "nonfinite"]
+Kind = Literal["base", "layout", "shape", "backward", "nonfinite", "unused", "idle"]
 
 
 def reach_op(sample: Sample, tensors: Mapping[str, Tensor]) -> tuple[Call, dict[str, str]]:
@@ -87,11 +87,14 @@ class Problem:
 
         return self._upstream or [make(*numbered) for numbered in enumerate(self.results)]
 
+    @property
+    def tensors(self) -> list[Tensor | None]:
+        """The inputs in the op's order."""
+        return [self.values.get(self.names.get(p.name, "")) for p in self.call.op.signature.tensors]
+
     @functools.cached_property
     def oracle(self) -> Oracle:
-        parameters = self.call.op.signature.tensors
-        tensors = [self.values.get(self.names.get(p.name, "")) for p in parameters]
-        return Oracle(self.call, self.accuracy, tensors, self.upstream)
+        return Oracle(self.call, self.accuracy, self.tensors, self.upstream)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +108,8 @@ class Case:
             the inputs lie as the sample says.
         wanted: The inputs whose gradients to ask for. None means all that have one.
         reused: The same tensors first serve a call with other data, as in a training loop.
+        clean: The problem before NaN was put where it must not matter. Its oracle is the judge.
+        function: Runs in place of the sample's.
     """
 
     name: str
@@ -113,6 +118,12 @@ class Case:
     layouts: tuple[Layout, ...] = ()
     wanted: tuple[str, ...] | None = None
     reused: bool = False
+    clean: Problem | None = None
+    function: Callable[..., Any] | None = None
+
+    @property
+    def oracle(self) -> Oracle:
+        return (self.clean or self.problem).oracle
 
     @property
     def gradients(self) -> tuple[str, ...]:

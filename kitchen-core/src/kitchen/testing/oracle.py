@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kitchen.dispatch import modes
 from kitchen.dispatch.call import Call
-from kitchen.testing.accuracy import Accuracy, Arguments, Results, ulp
+from kitchen.testing.accuracy import Accuracy, Arguments, Results, Sizes, Terms, finite, ulp
+
+REFERENCE = "reference"
 
 #: Takes what was found and what is exact, and marks the elements that may differ.
 Excuse = Callable[[Tensor, Tensor], Tensor]
@@ -28,7 +31,7 @@ class Expected(NamedTuple):
     """One exact tensor, the size of the terms behind each element, and the bound."""
 
     exact: Tensor
-    terms: Tensor | None
+    terms: Sizes
     dtype: torch.dtype
     bound: float
     floor: float
@@ -38,10 +41,13 @@ class Expected(NamedTuple):
         exact, found = self.exact, found.double()
         if not self.dtype.is_floating_point:
             return torch.where(found == exact, 0.0, torch.inf)
-        size = exact.abs()
-        if self.terms is not None:
-            size = torch.maximum(size, self.terms.nan_to_num(0.0, 0.0))
-        beyond = (found - exact).abs() - ulp(exact, self.dtype) / 2 - self.floor
+        size, terms, slack = exact.abs(), self.terms, exact.new_zeros(())
+        if isinstance(terms, Terms):
+            terms, slack = terms.sizes, finite(terms.slack)
+        last_rounding = ulp(size + slack, self.dtype) / 2
+        if terms is not None:
+            size = torch.maximum(size, finite(terms))
+        beyond = (found - exact).abs() - last_rounding - slack - self.floor
         errors = (beyond / ulp(size, torch.float32)).nan_to_num(torch.inf, torch.inf, torch.inf)
         same = (found == exact.to(self.dtype)) | (found.isnan() & exact.isnan())
         return errors.clamp(min=0).masked_fill(same, 0)
@@ -73,6 +79,13 @@ class Expected(NamedTuple):
         )
 
 
+def _summed(terms: Sizes, shape: Sequence[int]) -> Sizes:
+    """Add up the terms of all the elements that share an element of a broadcast argument."""
+    if isinstance(terms, Terms):
+        return terms.map(lambda tensor: tensor.sum_to_size(shape))
+    return None if terms is None else terms.sum_to_size(shape)
+
+
 class Oracle:
     """The exact results and gradients of one call. It runs on the CPU, whatever the device."""
 
@@ -88,7 +101,7 @@ class Oracle:
         self._tensors = tensors
         self._upstream = upstream
 
-    def _arguments(self, *, leaves: bool = False) -> Arguments:
+    def arguments(self, *, leaves: bool = False) -> Arguments:
         def widened(tensor: Tensor | None) -> Tensor | None:
             if tensor is None:
                 return None
@@ -96,7 +109,15 @@ class Oracle:
                 return tensor.clone()
             return tensor.to(torch.float64, copy=True).contiguous().requires_grad_(leaves)
 
-        return Arguments(self._call, [*map(widened, self._tensors), *self._call.scalars])
+        scalars = [
+            torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
+            for value in self._call.scalars
+        ]
+        upstream: list[Tensor | None] = [None] * len(self._call.outputs)
+        present = [(index, meta) for index, meta in enumerate(self._call.outputs) if meta]
+        for (index, meta), grad in zip(present, self._upstream, strict=False):
+            upstream[index] = (torch.zeros(meta.shape) if grad is None else grad).double()
+        return Arguments(self._call, [*map(widened, self._tensors), *scalars], upstream)
 
     def _exact(self, given: Arguments) -> list[Tensor | None]:
         op = self._call.op
@@ -110,8 +131,9 @@ class Oracle:
         """One for each result that is present, or for each target of an in-place op."""
         call, accuracy = self._call, self._accuracy
         metas = call.outputs or [call[name] for name in call.op.writes]
-        exact = self._exact(self._arguments())
-        terms = listed(accuracy.terms(self._arguments())) if accuracy.terms else [None] * len(exact)
+        exact = self._exact(self.arguments())
+        found = accuracy.terms(self.arguments()) if accuracy.terms else [None] * len(exact)
+        terms = [found] if isinstance(found, Tensor) else found
         return [
             Expected(values.double(), sizes, meta.dtype, accuracy.forward, accuracy.floor)
             for meta, values, sizes in zip(metas, exact, terms, strict=True)
@@ -121,10 +143,21 @@ class Oracle:
     @functools.cached_property
     def gradients(self) -> dict[str, Expected]:
         """One for each float tensor, by the op's name for it."""
+        return self._gradients(self._exact)
+
+    @functools.cached_property
+    def selected_gradients(self) -> dict[str, Expected]:
+        """The same by the op's own backward pass, in which a NaN meets no hidden term."""
+        with modes.use(REFERENCE):
+            return self._gradients(lambda given: listed(self._call.op.call(*given)))
+
+    def _gradients(
+        self, forward: Callable[[Arguments], list[Tensor | None]]
+    ) -> dict[str, Expected]:
         call, accuracy = self._call, self._accuracy
         with torch.enable_grad():
-            given = self._arguments(leaves=True)
-            exact = self._exact(given)
+            given = self.arguments(leaves=True)
+            exact = forward(given)
             present = iter(self._upstream)
             upstream = [None if result is None else next(present) for result in exact]
             leaves = {
@@ -145,15 +178,12 @@ class Oracle:
             )
         terms: Any = {}
         if accuracy.gradient_terms is not None:
-            sizes = [
-                None if r is None else torch.zeros_like(r) if g is None else g.double().abs()
-                for r, g in zip(exact, upstream, strict=True)
-            ]
-            terms = accuracy.gradient_terms(self._arguments(), *sizes)
+            sizes = [None if grad is None else grad.abs() for grad in given.upstream]
+            terms = accuracy.gradient_terms(self.arguments(), *sizes)
         return {
             name: Expected(
                 gradient.detach(),
-                None if terms.get(name) is None else terms[name].sum_to_size(gradient.shape),
+                _summed(terms.get(name), gradient.shape),
                 call[name].dtype,
                 accuracy.backward,
                 accuracy.floor,

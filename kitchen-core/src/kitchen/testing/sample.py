@@ -23,13 +23,15 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 class Axis:
     """An axis that the kit may resize, in all the inputs that have it.
 
-    Its size stays a multiple of `multiple`. `axis // 2` is an axis that is always half as long.
+    Its size stays a multiple of `multiple`, and is 0 only if it `may_be_empty`. `axis // 2` is an
+    axis that is always half as long.
     """
 
     name: str
     size: int
     multiple: int = 1
     divisor: int = 1
+    may_be_empty: bool = True
 
     def __floordiv__(self, divisor: int) -> Self:
         return dataclasses.replace(self, divisor=self.divisor * divisor)
@@ -54,7 +56,9 @@ class Input:
         shape: A number is a size that no variant changes.
         dtype: It defaults to the dtype in which the sample runs.
         mean, spread: The mean and the standard deviation of floats, which lie within 3 spreads.
-        below: Makes whole numbers from 0 up to this instead: indices, or with 2 a mask.
+        below: Makes whole numbers from 0 up to this instead: indices, or with 2 a mask. An axis
+            stands for its size, so that indices stay in range when it is resized.
+        holes: `(n, value)` puts the value in the second element, and in each nth after it.
         values: Gives the very elements instead, in row-major order. No variant changes them.
         order: The axes as they lie in memory, outermost first. It defaults to row-major.
     """
@@ -64,24 +68,27 @@ class Input:
     _: KW_ONLY
     mean: float = 0.0
     spread: float = 1.0
-    below: int | None = None
+    below: int | Axis | None = None
+    holes: tuple[int, float] | None = None
     values: Sequence[float] | None = None
     order: tuple[int, ...] | None = None
 
     def make(self, label: str, dtype: torch.dtype, sizes: Mapping[str, int]) -> Tensor:
-        shape = [
-            sizes.get(axis.name, axis.size) // axis.divisor if isinstance(axis, Axis) else axis
-            for axis in self.shape
-        ]
+        def size(of: int | Axis) -> int:
+            return sizes.get(of.name, of.size) // of.divisor if isinstance(of, Axis) else of
+
+        shape = [size(axis) for axis in self.shape]
         dtype, count = self.dtype or dtype, math.prod(shape)
         if self.values is not None:
             flat = torch.tensor(self.values, dtype=dtype, device="cpu")
         elif self.below is not None:
-            flat = generator.integers(label, count, self.below)
+            flat = generator.integers(label, count, size(self.below))
         else:
             flat = generator.bell(label, count) * self.spread + self.mean
             # Some machines go from fp64 to fp16 in one rounding, and others in two.
             flat = flat if dtype == torch.float64 else flat.float()
+        if self.holes is not None:
+            flat[1 :: self.holes[0]] = self.holes[1]
         return flat.to(dtype).reshape(shape)
 
     def layout(self, shape: Sequence[int]) -> Placement:
@@ -93,6 +100,20 @@ class Packed(NamedTuple):
 
     names: tuple[str, ...]
     axis: int
+
+
+class Equivalent(NamedTuple):
+    """Another way to a sample's results, for which invariant kernels must give the same bits.
+
+    Attributes:
+        name: The last part of the outcome's id.
+        function: Takes the sample's arguments, and may call any ops on any parts of them.
+        gradients: The inputs whose gradients must keep their bits too. None means all.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    gradients: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +128,7 @@ class Sample:
         required: A complete backend must serve it.
         varied: Derive every variant from it, and not only a few. Keep such a sample small.
         packed: Inputs that share a buffer, as q and k do after a fused projection.
+        equivalents: Other ways to the same bits, such as decoding token by token.
     """
 
     name: str
@@ -117,6 +139,7 @@ class Sample:
     required: bool = False
     varied: bool = False
     packed: Packed | None = None
+    equivalents: Sequence[Equivalent] = ()
 
     def __post_init__(self) -> None:
         check_name("a sample", self.name)

@@ -11,7 +11,7 @@ import torch
 from kitchen.dispatch import modes, registry
 from kitchen.testing.checks import CHECKS
 from kitchen.testing.checks.trial import Material
-from kitchen.testing.subject import REFERENCE
+from kitchen.testing.oracle import REFERENCE
 from kitchen.testing.suite import samples_of
 
 REQUIRED = "required"

@@ -16,10 +16,9 @@ from kitchen.dispatch.tracing import Record, trace
 from kitchen.testing.case import Case
 from kitchen.testing.layouts import contiguous
 from kitchen.testing.memory import Memory
-from kitchen.testing.oracle import listed
+from kitchen.testing.oracle import REFERENCE, listed
 from kitchen.testing.sample import Input
 
-REFERENCE = "reference"
 _PLUGIN = "conformance_kit"
 
 
@@ -123,7 +122,8 @@ def _call(case: Case, run: Run, upstream: dict[int, Tensor]) -> None:
     problem = case.problem
     leaves = [run.tensors[name].requires_grad_() for name in case.gradients]
     with torch.enable_grad(), trace() as run.forward:
-        results = problem.sample.function(**{**problem.sample.arguments, **run.tensors})
+        function = case.function or problem.sample.function
+        results = function(**{**problem.sample.arguments, **run.tensors})
     run.results = [result for result in listed(results) if result is not None]
     if leaves:
         try:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kitchen.dispatch.call import Call
 from kitchen.dispatch.op import Op
-from kitchen.testing.accuracy import Accuracy
+from kitchen.testing.accuracy import Accuracy, Arguments, Marks
 from kitchen.testing.sample import Invalid, Sample
 
 
@@ -23,6 +23,11 @@ class Samples:
         invalid: Calls that must be refused.
         flops: Returns the floating-point operations of a forward call.
         digests: The file that holds the bits which portable kernels must reproduce.
+        row_major: Results are row-major, and do not take the axis order of the first input.
+        unused: Marks the elements of arguments and upstream gradients that are masked or unused.
+            NaN there must change nothing.
+        idle: An input whose rows take no part in the backward pass, whatever they hold, where
+            their upstream gradients are all zero.
     """
 
     valid: Sequence[Sample]
@@ -31,6 +36,9 @@ class Samples:
     invalid: Sequence[Invalid] = ()
     flops: Callable[[Call], int] | None = None
     digests: Path | None = None
+    row_major: bool = False
+    unused: Callable[[Arguments], Marks] | None = None
+    idle: str | None = None
 
     def __post_init__(self) -> None:
         if not self.valid:

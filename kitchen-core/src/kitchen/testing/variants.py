@@ -30,8 +30,13 @@ def cases(samples: Samples) -> Iterator[Case]:
     for index, sample in enumerate(samples.valid):
         bases = [base_case(samples, sample, dtype) for dtype in sample.dtypes]
         yield from bases
+        chosen = bases if sample.varied else [bases[index % len(bases)]]
+        for base in chosen:
+            yield from _without_gradients(base)
+            yield from _unused(base, samples)
+            yield from _idle(base, samples)
         if not sample.varied:
-            yield _mixed(bases[index % len(bases)], index % len(layouts.STRIDED))
+            yield _mixed(chosen[0], index % len(layouts.STRIDED))
             continue
         # Loads, stores and tails differ by dtype, so each dtype meets all of these.
         for base, dtype in zip(bases, sample.dtypes, strict=True):
@@ -71,7 +76,7 @@ def _resized(base: Case, dtype: torch.dtype) -> Iterator[Case]:
     tokens = [axis for axis in sample.axes if isinstance(axis, Tokens)]
     named = {}
     if dtype == sample.dtypes[-1]:
-        named = {f"{axis.name}0": {axis.name: 0} for axis in sample.axes}
+        named = {f"{axis.name}0": {axis.name: 0} for axis in sample.axes if axis.may_be_empty}
     if tokens:
         named["single"] = {axis.name: axis.multiple for axis in tokens}
         named["odd"] = {axis.name: axis.multiple * (axis.size + 1 | 1) for axis in tokens}
@@ -98,7 +103,9 @@ def _broadcast(base: Case) -> Iterator[Case]:
         for label, smaller in shrunk.items():
             try:
                 problem = base.problem.with_values({name: smaller})
-            except ValueError:
+                if check_values := problem.call.op.check_values:
+                    check_values(*problem.tensors, *problem.call.scalars)
+            except (ValueError, IndexError):
                 continue
             yield Case(f"{base.name}.{name}_{label}", "shape", problem)
 
@@ -132,6 +139,51 @@ def _backward(base: Case) -> Iterator[Case]:
     # This is what `result.sum().backward()` sends.
     constant = [None if g is None else g.flatten()[0].expand(g.shape) for g in upstream]
     yield Case(f"{base.name}.upstream_expanded", "backward", problem.with_upstream(constant))
+
+
+def _without_gradients(base: Case) -> Iterator[Case]:
+    """An op may leave out what only its backward pass needs, and so take another path."""
+    rule = base.problem.call.op.backward
+    if rule is not None and rule.results and None in base.problem.call.outputs:
+        yield Case(f"{base.name}.no_gradient", "layout", base.problem, wanted=())
+
+
+def _unused(base: Case, samples: Samples) -> Iterator[Case]:
+    """Put NaN in all that is masked or unused."""
+    problem = base.problem
+    marks = samples.unused(problem.oracle.arguments()) if samples.unused else {}
+    marked = {key: mask for key, mask in marks.items() if mask is not None and mask.any()}
+    if not marked:
+        return
+
+    def spoiled(key: str | int, value: Tensor) -> Tensor:
+        return value.masked_fill(marked[key], math.nan) if key in marked else value
+
+    values = {name: spoiled(key, problem.values[name]) for key, name in problem.names.items()}
+    numbers = [number for number, meta in enumerate(problem.call.outputs) if meta]
+    upstream = [
+        None if grad is None else spoiled(number, grad)
+        for number, grad in zip(numbers, problem.upstream, strict=True)
+    ]
+    changed = problem.with_values(values).with_upstream(upstream)
+    yield Case(f"{base.name}.unused_nan", "unused", changed, clean=problem)
+
+
+def _idle(base: Case, samples: Samples) -> Iterator[Case]:
+    """Give each third row NaN and no upstream gradient, as a padded token has."""
+    problem = base.problem
+    if samples.idle is None:
+        return
+    name = problem.names[samples.idle]
+    shape = problem.values[name].shape[:-1]
+    rows = (torch.arange(shape.numel()) % 3 == 0).reshape(shape)
+
+    def filled(value: Tensor, number: float) -> Tensor:
+        return value.masked_fill(rows if value.shape == shape else rows[..., None], number)
+
+    clean = problem.with_upstream([None if g is None else filled(g, 0) for g in problem.upstream])
+    changed = clean.with_values({name: filled(problem.values[name], math.nan)})
+    yield Case(f"{base.name}.idle_nan", "idle", changed.with_upstream(clean.upstream), clean=clean)
 
 
 def planted(value: Tensor, *numbers: float) -> Tensor:

@@ -14,7 +14,7 @@ from kitchen.testing.case import Case, Problem
 from kitchen.testing.checks.promises import claims, label, narrowed, promised
 from kitchen.testing.checks.trial import Finding, Material, Trial
 from kitchen.testing.memory import Memory, bits
-from kitchen.testing.sample import Tokens
+from kitchen.testing.sample import Equivalent, Tokens
 from kitchen.testing.subject import Subject, execute
 
 _LEVEL = Guarantee.INVARIANT
@@ -54,17 +54,27 @@ class _Baseline:
 
     def _run(self, case: Case) -> tuple[Finding, dict[str, Tensor]]:
         """Return a finding without a fault, which says who served, and the promised tensors."""
-        case = dataclasses.replace(case, wanted=self.case.wanted)
+        wanted = tuple(name for name in self.case.gradients if name in case.gradients)
+        case = dataclasses.replace(case, wanted=wanted)
         run = execute(case, Memory(self._subject.device))
         records, tensors = promised(case, run, self._subject, _LEVEL)
         declined = [record for record in run.records if not self._subject.served(record)]
+        if (
+            len({self._subject.kernels[record.op].order for record in records}) > 1
+            and case.function
+        ):
+            return Finding(()), {}  # Two orders need not agree.
         return Finding(records or declined), tensors
 
-    def laid_out(self, case: Case) -> Finding | None:
+    def alike(self, case: Case, of: str) -> Finding | None:
         finding, found = self._run(case)
         if found and not self.tensors:
             return None
-        return finding._replace(fault=_difference(found, self.tensors, "in the sample's layout"))
+        return finding._replace(fault=_difference(found, self.tensors, of))
+
+    def equivalent(self, other: Equivalent) -> Finding | None:
+        case = Case("", "base", self._case.problem, wanted=other.gradients, function=other.function)
+        return self.alike(case, "in the sample's own call")
 
     def rearranged(self, axis: Tokens, rows: Sequence[int]) -> Finding | None:
         problem = _take(self.case.problem, axis, rows)
@@ -149,9 +159,14 @@ def _arrangements(size: int) -> dict[str, list[int]]:
     return {name: taken for name, taken in arrangements.items() if 0 < len(taken) != size}
 
 
+def _elements(problem: Problem) -> int:
+    """Measure a call by its largest tensor. That may be an input, where rows are reduced."""
+    sizes = [value.numel() for value in problem.values.values()]
+    return max(1, *sizes, *(meta.numel for meta in problem.results))
+
+
 def _crowd(problem: Problem, axis: Tokens) -> list[int]:
-    elements = max(meta.numel for meta in problem.results)
-    return list(range(axis.size)) * max(2, _CROWD // max(elements, 1)) + [0]
+    return list(range(axis.size)) * max(2, _CROWD // _elements(problem)) + [0]
 
 
 def invariant(material: Material, subject: Subject) -> Iterator[Trial]:
@@ -160,9 +175,12 @@ def invariant(material: Material, subject: Subject) -> Iterator[Trial]:
         return
     for base in material.cases("base"):
         baseline, problem, sample = _Baseline(base, subject), base.problem, base.problem.sample
-        for case in material.cases("layout"):
-            if case.problem is problem:
-                yield case.name, functools.partial(baseline.laid_out, case)
+        for case in material.cases("layout", "unused"):
+            if (case.clean or case.problem) is problem:
+                of = "without the NaN" if case.clean else "for the sample as it is written"
+                yield case.name, functools.partial(baseline.alike, case, of)
+        for other in sample.equivalents:
+            yield f"{base.name}.{other.name}", functools.partial(baseline.equivalent, other)
 
         axes = [axis for axis in sample.axes if isinstance(axis, Tokens)]
         longest = max(axes, key=lambda axis: axis.size, default=None)
@@ -177,6 +195,6 @@ def invariant(material: Material, subject: Subject) -> Iterator[Trial]:
         if sample.varied and longest is not None:
             crowd = (longest, _crowd(problem, longest))
             yield f"{base.name}.crowd", functools.partial(baseline.rearranged, *crowd)
-        large = max(meta.numel for meta in problem.results) > _CROWD // 16
+        large = _elements(problem) > _CROWD // 16
         if subject.device.type == "cpu" and (sample.varied or large):
             yield f"{base.name}.threads", functools.partial(baseline.threaded, crowd)

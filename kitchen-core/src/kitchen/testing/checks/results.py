@@ -3,37 +3,44 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
 
 from kitchen.dispatch.tracing import Record
 from kitchen.testing.case import Case
 from kitchen.testing.checks.trial import Finding, Material, Trial, each
-from kitchen.testing.oracle import Excuse, Expected
+from kitchen.testing.oracle import REFERENCE, Excuse, Expected
 from kitchen.testing.subject import Run, Subject
 
 Pairs = dict[str, tuple[Expected, Tensor | None]]
 
 
 def result_pairs(case: Case, run: Run) -> Pairs:
-    pairs = zip(case.problem.oracle.results, run.results, strict=True)
+    pairs = zip(case.oracle.results, run.results, strict=True)
     return {f"result {index}": pair for index, pair in enumerate(pairs)}
 
 
 def gradient_pairs(case: Case, run: Run) -> Pairs:
     found = run.checked_gradients()
+    if not found:
+        return {}
+    selects = case.kind == "nonfinite" and case.problem.accuracy.selects
+    expected = case.oracle.selected_gradients if selects else case.oracle.gradients
     return {
-        f"the gradient of `{name}`": (case.problem.oracle.gradients[parameter], found[name])
+        f"the gradient of `{name}`": (expected[parameter], found[name])
         for parameter, name in case.problem.names.items()
         if name in found
     }
 
 
-def _judge(records: Sequence[Record], pairs: Pairs, excused: Excuse | None = None) -> Finding:
+def _judge(
+    records: Sequence[Record], pairs: Pairs, excuses: Mapping[str, Excuse] | None = None
+) -> Finding:
     worst, faults = 0.0, []
     for label, (expected, found) in pairs.items():
-        error, fault = expected.judge(found, excused=excused)
+        error, fault = expected.judge(found, excused=(excuses or {}).get(label))
         worst = max(worst, error)
         faults += [f"{label} {fault}"] if fault else []
     return Finding(records, "; ".join(faults) or None, worst)
@@ -73,26 +80,47 @@ def gradients(material: Material, subject: Subject) -> Iterator[Trial]:
     yield from each([case for case in cases if case.gradients], _gradients, subject)
 
 
-def _nan_for_infinity(found: Tensor, exact: Tensor) -> Tensor:
-    return found.isnan() & exact.isinf()
-
-
-def _both_nonfinite(found: Tensor, exact: Tensor) -> Tensor:
-    return ~found.isfinite() & ~exact.isfinite()
+def _spread(case: Case, records: Sequence[Record], subject: Subject) -> dict[str, Tensor | None]:
+    """Mark where NaN is excused after these calls. The reference gets no excuse: it is the spec."""
+    problem = case.problem
+    lax = any(subject.served(r) and not subject.kernels[r.op].guarantee for r in records)
+    if problem.accuracy.spreads is None or not lax or subject.name == REFERENCE:
+        return {}
+    marks = problem.accuracy.spreads(problem.oracle.arguments())
+    numbers = [number for number, meta in enumerate(problem.call.outputs) if meta]
+    return {f"result {index}": marks.get(number) for index, number in enumerate(numbers)} | {
+        f"the gradient of `{name}`": marks.get(key) for key, name in problem.names.items()
+    }
 
 
 def _nonfinite(case: Case, subject: Subject) -> Finding:
     run = subject.run(case)
-    excused = _nan_for_infinity if case.problem.accuracy.nan_for_infinity else None
-    forward = _judge(run.records, result_pairs(case, run), excused)
+
+    def in_result(spread: Tensor | None, found: Tensor, exact: Tensor) -> Tensor:
+        excused = exact.isinf() & case.problem.accuracy.nan_for_infinity & (case.clean is None)
+        return found.isnan() & (excused if spread is None else excused | spread)
+
     # Whether inf - inf turns up in a gradient depends on how its formula is arranged.
-    backward = _judge(run.records, gradient_pairs(case, run), _both_nonfinite)
-    return Finding(run.records, forward.fault or backward.fault)
+    def in_gradient(spread: Tensor | None, found: Tensor, exact: Tensor) -> Tensor:
+        excused = ~exact.isfinite()
+        return ~found.isfinite() & (excused if spread is None else excused | spread)
+
+    # An idle row has NaN for its own result.
+    results = {} if case.kind == "idle" else result_pairs(case, run)
+    for pairs, records, excuse in (
+        (results, run.forward, in_result),
+        (gradient_pairs(case, run), run.records, in_gradient),
+    ):
+        spread = _spread(case, records, subject)
+        excuses = {label: functools.partial(excuse, spread.get(label)) for label in pairs}
+        if fault := _judge(records, pairs, excuses).fault:
+            return Finding(run.records, fault)
+    return Finding(run.records)
 
 
 def nonfinite(material: Material, subject: Subject) -> Iterator[Trial]:
     """NaN and infinity reach the elements that they reach in float64, and no others."""
-    yield from each(material.cases("nonfinite"), _nonfinite, subject)
+    yield from each(material.cases("nonfinite", "unused", "idle"), _nonfinite, subject)
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -106,22 +134,28 @@ def _is_dense(tensor: Tensor) -> bool:
 
 def _ordered_like(result: Tensor, model: Tensor) -> bool:
     axes = [axis for axis, size in enumerate(model.shape) if size > 1 and model.stride(axis)]
+    axes = [axis for axis in axes if result.shape[axis] > 1]
     return sorted(axes, key=model.stride) == sorted(axes, key=result.stride)
 
 
-def _layout(case: Case, subject: Subject) -> Finding:
+def _layout(case: Case, subject: Subject, row_major: bool) -> Finding:
     run = subject.run(case)
     inputs = list(run.tensors.values())
     taken = {tensor.untyped_storage().data_ptr() for tensor in inputs}
     for index, result in enumerate(run.results):
         if not result.numel():
             continue
-        # A later result may follow its own input, as that for k does.
-        models = [t for t in (inputs if index else inputs[:1]) if t.shape == result.shape]
+        if index:  # A later result may follow its own input, as that for k does.
+            models = [t for t in inputs if t.shape == result.shape]
+        else:  # The first may have rows of another length.
+            alike = inputs[0].ndim == result.ndim and inputs[0].shape[:-1] == result.shape[:-1]
+            models = inputs[:alike]
         found = f"result {index} has shape {list(result.shape)} and strides {list(result.stride())}"
         if not _is_dense(result):
             return Finding(run.forward, f"{found}, but must be dense")
-        if models and not any(_ordered_like(result, model) for model in models):
+        if row_major and not result.is_contiguous():
+            return Finding(run.forward, f"{found}, but must be row-major")
+        if not row_major and models and not any(_ordered_like(result, model) for model in models):
             needed = list(models[0].stride())
             return Finding(run.forward, f"{found}, but must have the axis order of {needed}")
         if result.untyped_storage().data_ptr() in taken:
@@ -131,6 +165,7 @@ def _layout(case: Case, subject: Subject) -> Finding:
 
 
 def layout(material: Material, subject: Subject) -> Iterator[Trial]:
-    """Results are fresh and dense, with the axis order of the first input."""
+    """Results are fresh and dense, with the axis order of the first input or else row-major."""
     if material.op.name in subject.kernels and not material.op.writes:
-        yield from each(material.cases("base", "layout", "shape"), _layout, subject)
+        judge = functools.partial(_layout, row_major=material.samples.row_major)
+        yield from each(material.cases("base", "layout", "shape"), judge, subject)

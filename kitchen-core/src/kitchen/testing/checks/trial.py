@@ -12,7 +12,8 @@ from kitchen.dispatch.tracing import Record
 from kitchen.testing import variants
 from kitchen.testing.case import Case, Kind
 from kitchen.testing.memory import Memory
-from kitchen.testing.subject import REFERENCE, Subject, execute
+from kitchen.testing.oracle import REFERENCE
+from kitchen.testing.subject import Subject, execute
 from kitchen.testing.suite import Samples
 
 
