@@ -1,5 +1,7 @@
 """`kitchen bench`: its options, its output and its exit code."""
 
+import dataclasses
+
 import pytest
 
 from kitchen.backend import Kernel, ops
@@ -30,12 +32,21 @@ def test_filters_are_alternatives_of_words(command):
         "import kitchen",
     ]
     assert listed(command, "--quick") == [row.name for row in benchmark.select(headline=True)]
-    assert 3 <= len(listed(command, "--quick")) <= 8
+    assert 3 <= len(listed(command, "--quick")) <= 9
+
+
+def test_a_whole_name_picks_one_row_and_skip_leaves_rows_out(command):
+    name = "linear_logp 4096x151936"
+    assert listed(command, name) == [name]
+    assert listed(command, "linear_logp", "--skip", "memory") == [name, f"{name} backward"]
+    assert "SmolLM2 decode 128" in listed(command, "smollm2")
+    assert command("bench", name, "--skip", "logp").code == 2
+    assert command("bench", "--skip", "no-such-row").code == 2
 
 
 def test_listed_arguments_paste_into_explain(command):
     for row in command("bench", "--list", "--json").json["rows"]:
-        if row["name"] != "import kitchen":
+        if not row["name"].startswith(("import", "SmolLM2")):
             function = row["name"].split()[0]
             assert command("explain", function, *row["arguments"].split()).code == 0, row
 
@@ -88,11 +99,13 @@ def test_a_backend_that_lacks_the_op_is_not_judged(command):
 
 
 def test_the_widest_report_fits_100_columns(command, capsys):
-    rows = [row for row in benchmark.rows() if row.peers == peers.STANDARD]
-    figures = {peer.name: 0.01 for peer in peers.STANDARD}
-    results = [result_of(row.name, row.target, **figures) for row in rows]
+    rows = benchmark.rows()
+    results = [result_of(row.name, row.target, **{p.name: 0.01 for p in row.peers}) for row in rows]
+    for row, result in zip(rows, results, strict=True):
+        result.peak = 1 << 30 if row.target.portable else None
     results += [result_of("unjudged", row.target) for row in rows]
-    print_report(report_of(results))
+    known = {peer.name: peer for row in rows for peer in row.peers}
+    print_report(dataclasses.replace(report_of(results), peers=list(known.values())))
     lines = capsys.readouterr().out.splitlines()
     assert max(map(len, lines)) <= 100
     assert all(any(line.startswith(f"{row.name} ") for line in lines) for row in rows)

@@ -6,7 +6,7 @@ import torch
 from kitchen.testing.benchmark import Report, Result, Settings, contest, machine, tables, targets
 from kitchen.testing.benchmark.peers import STANDARD
 from kitchen.testing.benchmark.results import Figure
-from kitchen.testing.benchmark.timing import SAMPLE_SECONDS, interleave
+from kitchen.testing.benchmark.timing import SAMPLE_SECONDS, Recorder, interleave
 
 
 @pytest.mark.parametrize(
@@ -30,6 +30,22 @@ from kitchen.testing.benchmark.timing import SAMPLE_SECONDS, interleave
         (targets.NO_SLOWER, {"eager": 9, "compile": 0.99}, "missed"),
         (targets.NO_SLOWER, {"eager": 9}, "not judged"),
         (targets.NO_SLOWER, {}, "not judged"),
+        (targets.PRODUCT, {"fp32": 0.91, "matrix": 0.1}, "met"),
+        (targets.PRODUCT, {"fp32": 0.89}, "missed"),
+        (targets.ONE_ROW, {"read": 0.76, "stock": 1}, "met"),
+        (targets.ONE_ROW, {"read": 0.74, "stock": 9}, "missed"),
+        (targets.ONE_ROW, {"read": 9, "stock": 0.99}, "missed"),
+        (targets.DET_GEMM, {"linear": 1 / 2.19}, "met"),
+        (targets.DET_GEMM, {"linear": 1 / 2.21}, "missed"),
+        (targets.ATTENTION, {"fp32": 1.19, "stock": 9}, "missed"),
+        (targets.ONE_QUERY, {"fp32": 1.51, "stock": 1.51}, "met"),
+        (targets.ONE_QUERY, {"fp32": 9, "stock": 1.49}, "missed"),
+        (targets.LOGP, {"eager": 99, "compile": 1.99}, "missed"),
+        (targets.LINEAR_LOGP, {"product": 1 / 1.16}, "missed"),
+        (targets.LINEAR_LOGP_MEMORY, {"unfused": 10.1}, "met"),
+        (targets.LINEAR_LOGP_MEMORY, {"unfused": 9.9}, "missed"),
+        (targets.MODEL, {"fp32": 1.09}, "missed"),
+        (targets.DECODING, {"fp32": 1.49, "stock": 9}, "missed"),
         (targets.TINY, {"torch.add": 1 / 4.9}, "met"),
         (targets.TINY, {"torch.add": 1 / 5.1}, "missed"),
         (targets.NEW_SHAPE, {"torch.add": 1 / 14.9}, "met"),
@@ -88,6 +104,30 @@ def test_each_peer_counts_at_its_fastest_spelling():
     assert Figure.of(samples).value == pytest.approx(1e-3)
     assert (figures["eager"].value, figures["eager"].spelling) == (pytest.approx(3e-3), "fast")
     assert (figures["copy"].value, figures["copy"].spelling) == (pytest.approx(5e-4), None)
+
+
+@pytest.mark.parametrize(("budget", "count"), [(1, 1), (10, 2), (16, 3), (1000, 9)])
+def test_long_rows_waste_no_call_and_keep_to_their_budget(budget, count):
+    calls = []
+
+    def stopwatch(run, _):
+        run()
+        return calls[-1]
+
+    ours = Recorder(lambda: calls.append(2), stopwatch)
+    ours()  # As the survey does.
+    field = {"product": {"": lambda: calls.append(3)}}
+    samples, figures = contest.long_race(ours, field, stopwatch, Settings(long_seconds=budget))
+    assert (samples, calls) == ([2] * count, [2, 3] * count)
+    assert (figures["product"].value, figures["product"].samples) == (3, count)
+
+
+def test_a_table_shows_the_peak_where_it_was_measured():
+    report = report_of(copy=2e-3)
+    report.results[0].peak = 3 << 20
+    (section,) = tables.sections(report)
+    assert (section.columns[-2], section.rows[0][-2]) == ("peak", "3.00 MiB")
+    assert report.as_json()["results"][0]["peak_bytes"] == 3 << 20
 
 
 def report_of(name="rope", notes=None, **peers):

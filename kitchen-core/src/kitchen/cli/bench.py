@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,7 @@ from rich.text import Text
 
 from kitchen.cli import options
 from kitchen.cli.output import UsageError, console, new_table, print_json, progress, unknown
+from kitchen.integrations import model_rows
 from kitchen.testing import benchmark
 from kitchen.testing.benchmark import catalog, tables
 from kitchen.testing.benchmark.workload import Row
@@ -32,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILTER",
         help="run the rows whose name has all the words of any filter: swiglu 'rope wan'",
     )
+    add("--skip", action="append", default=[], metavar="FILTER", help="leave these rows out")
     add("--list", action="store_true", help="list the rows, and run nothing")
     add("--quick", action="store_true", help="a few rows, briefly and without torch.compile")
     add("--dtype", action="append", metavar="NAMES", help="bf16 (the default), fp16, fp32 or all")
@@ -65,14 +68,21 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _rows(arguments: argparse.Namespace) -> list[Row]:
-    rows = benchmark.select(headline=arguments.quick and not arguments.filters)
-    for pattern in arguments.filters:
+    rows = benchmark.rows(model_rows.ROWS)
+    for pattern in (*arguments.filters, *arguments.skip):
         for word in pattern.split():
             if not any(catalog.matches(row, word) for row in rows):
                 raise unknown("filter", word, (w for row in rows for w in row.name.split()))
         if not any(catalog.matches(row, pattern) for row in rows):
             raise UsageError(f"no row has all the words of {pattern!r}; --list shows the rows")
-    return benchmark.select(arguments.filters) if arguments.filters else rows
+    skipped = {row.name for row in catalog.matching(rows, arguments.skip)}
+    if arguments.filters:
+        rows = catalog.matching(rows, arguments.filters)
+    elif arguments.quick:
+        rows = [row for row in rows if row.headline]
+    if not (rows := [row for row in rows if row.name not in skipped]):
+        raise UsageError("--skip leaves no row to run")
+    return rows
 
 
 def _settings(arguments: argparse.Namespace) -> benchmark.Settings:
@@ -100,6 +110,7 @@ def _settings(arguments: argparse.Namespace) -> benchmark.Settings:
         threads=arguments.threads,
         without=frozenset(without | ({"compile"} if arguments.no_compile else set())),
         rounds=arguments.rounds or base.rounds,
+        long_seconds=math.inf if arguments.rounds else base.long_seconds,
     )
 
 

@@ -1,6 +1,8 @@
 """A workload with its tensors: one piece of work that every contender does the same way."""
 
+import copy
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,9 +11,9 @@ import torch
 from torch import Tensor
 
 from kitchen.dispatch import modes, registry
-from kitchen.dispatch.meta import TensorMeta
+from kitchen.dispatch.meta import TensorMeta, dtype_name
 from kitchen.dispatch.op import Op
-from kitchen.dispatch.tracing import trace
+from kitchen.dispatch.tracing import Record, trace
 from kitchen.testing.benchmark.tensors import Tensors
 from kitchen.testing.benchmark.timing import Run
 
@@ -19,6 +21,7 @@ Function = Callable[..., Any]
 
 # Peers round more often than Kitchen. This only catches one that computes something else.
 AGREEMENT = 0.05
+_MOST_TWINS = 256
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -27,12 +30,17 @@ def tensors_in(value: object) -> list[Tensor]:
     return [item for item in items if isinstance(item, Tensor)]
 
 
+def kernels_in(records: Iterable[Record]) -> tuple[str, ...]:
+    """Return the kernels of a trace, each once."""
+    return tuple(dict.fromkeys(record.kernel for record in records))
+
+
 def describe(arguments: Sequence[Any], options: Mapping[str, Any]) -> str:
     """Return a call's arguments as `kitchen explain` takes them."""
 
     def word(value: object) -> str:
         if not isinstance(value, Tensor):
-            return str(value)
+            return dtype_name(value) if isinstance(value, torch.dtype) else str(value)
         strides = "" if value.is_contiguous() else f":{','.join(map(str, value.stride()))}"
         return f"{TensorMeta.of(value.detach())}{strides}"
 
@@ -56,7 +64,7 @@ class Case:
         function: Kitchen's public function.
         spellings: The same function in plain PyTorch, by name.
         translations: See `Workload`.
-        run: Does the work through Kitchen.
+        twins: The arguments, and after `stream` the sets of equal ones that calls take in turn.
     """
 
     def __init__(
@@ -76,18 +84,20 @@ class Case:
         self.options = options
         self.spellings = spellings
         self.translations = translations
-        self._leaves = [
-            (options[key] if isinstance(key, str) else arguments[key]).requires_grad_()
-            for key in gradients
-        ]
+        self.twins = [arguments]
+        self._turns = itertools.count()
+        self._gradients = gradients
+        self._leaves = self._marked_leaves()
         self._grads: list[Tensor] = []
         self._inputs = tensors_in([*arguments, *options.values()])
         self._originals = [tensor.clone() for tensor in self._inputs] if self.op.writes else []
         self._saved: list[Tensor] = []
-        with torch.autograd.graph.saved_tensors_hooks(self._note_saved, lambda tensor: tensor):
-            self.bind(self.function)
-        # Once more, since the hooks would slow Kitchen's backward pass and no peer's.
-        self.run = self.bind(self.function)
+
+    def _marked_leaves(self) -> list[Tensor]:
+        return [
+            (self.options[key] if isinstance(key, str) else self.arguments[key]).requires_grad_()
+            for key in self._gradients
+        ]
 
     def _note_saved(self, tensor: Tensor) -> Tensor:
         self._saved.append(tensor.detach())
@@ -97,12 +107,53 @@ class Case:
     def is_backward(self) -> bool:
         return bool(self._leaves)
 
+    @functools.cached_property
+    def run(self) -> Run:
+        """Does the work through Kitchen."""
+        return self.bind(self.function)
+
+    def noting_saved(self) -> Run:
+        """Return a run through Kitchen that notes what its forward pass saves, for `survey`.
+
+        The hooks slow a backward pass by microseconds.
+        """
+        with torch.autograd.graph.saved_tensors_hooks(self._note_saved, lambda tensor: tensor):
+            return self.bind(self.function)
+
+    def stream(self, index: int, total: int) -> None:
+        """Copy one argument until there are `total` bytes of it, so that no cache holds them."""
+        tensor = self.arguments[index]
+        for _ in range(min(_MOST_TWINS, math.ceil(total / tensor.nbytes)) - 1):
+            twin = [*self.arguments[:index], tensor.clone(), *self.arguments[index + 1 :]]
+            self.twins.append(twin)
+
+    def widened(self) -> "Case":
+        """Return the same work on fp32 copies of the tensors."""
+
+        def wide(value: Any) -> Any:
+            is_float = isinstance(value, Tensor) and value.is_floating_point()
+            return value.detach().float() if is_float else value
+
+        case = copy.copy(self)
+        case.twins = [list(map(wide, arguments)) for arguments in self.twins]
+        case.arguments = case.twins[0]
+        case.options = {name: wide(value) for name, value in self.options.items()}
+        case._leaves, case._grads = case._marked_leaves(), list(map(wide, self._grads))
+        return case
+
+    def in_turn(self, function: Function) -> Run:
+        """Return a forward call that takes the next of the twins."""
+        calls = [functools.partial(function, *twin, **self.options) for twin in self.twins]
+        if len(calls) == 1:
+            return calls[0]
+        # All contenders share the count, so none reads what another has just read.
+        return lambda: calls[next(self._turns) % len(calls)]()
+
     def bind(self, function: Function) -> Run:
         """Return the call that is timed. For a backward pass, the forward pass runs here, once."""
-        forward = functools.partial(function, *self.arguments, **self.options)
         if not self.is_backward:
-            return forward
-        outputs = tensors_in(forward())
+            return self.in_turn(function)
+        outputs = tensors_in(function(*self.arguments, **self.options))
         self._grads = self._grads or [
             torch.empty_like(output).copy_(self.make.normal(*output.shape)) for output in outputs
         ]
@@ -114,19 +165,23 @@ class Case:
         """Return the bytes of each output that a run had to allocate."""
         return _sizes(tensors_in(returned), known=[*self._inputs, *self._grads])
 
-    def survey(self) -> None:
-        """Run Kitchen once, to learn its results, its kernels and the least traffic they need."""
+    def survey(self, run: Run | None = None) -> None:
+        """Run Kitchen once, to learn its results, its kernels and the least traffic they need.
+
+        `run` stands for one from `noting_saved`.
+        """
+        run = run or self.noting_saved()
         versions = [tensor._version for tensor in self._inputs]
         with trace() as records:
-            returned = self.run()
-        self.kernels = tuple(dict.fromkeys(record.kernel for record in records))
+            returned = run()
+        self.kernels = kernels_in(records)
         self.outputs = self.fresh_sizes(returned)
         read = [*self._grads, *self._saved] if self.is_backward else self._inputs
         written = [t for t, old in zip(self._inputs, versions, strict=True) if t._version != old]
         self.bytes_moved = sum(_sizes(read)) + sum(_sizes(written)) + sum(self.outputs)
         self._expected = [t.clone() for t in self._inputs] if self.op.writes else returned
 
-    def disagreement(self, run: Run) -> str | None:
+    def disagreement(self, run: Run, any_dtype: bool = False) -> str | None:
         """Run a peer once, and say how its results differ from Kitchen's, if they do."""
         for tensor, original in zip(self._inputs, self._originals, strict=False):
             if not torch.equal(tensor, original):
@@ -134,15 +189,18 @@ class Case:
         returned = run()
         found = self._inputs if self.op.writes else tensors_in(returned)
         expected = tensors_in(self._expected)
+        if any_dtype and len(found) == len(expected):
+            found = [theirs.to(ours.dtype) for theirs, ours in zip(found, expected, strict=True)]
         if [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in expected]:
             return f"it gives {describe(found, {})}, but Kitchen {describe(expected, {})}"
         for theirs, ours in zip(found, expected, strict=True):
-            if not torch.equal(theirs, ours) and not _close(theirs, ours):
+            if not torch.equal(theirs, ours) and not close(theirs, ours):
                 return "its results differ from Kitchen's"
         return None
 
 
-def _close(theirs: Tensor, ours: Tensor) -> bool:
+def close(theirs: Tensor, ours: Tensor) -> bool:
+    """Is a peer's result that of Kitchen, but for roundings?"""
     if not ours.is_floating_point():
         return False
     difference = torch.linalg.vector_norm(theirs - ours, dtype=torch.float32)

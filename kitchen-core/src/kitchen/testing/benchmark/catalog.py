@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from kitchen.dispatch import modes
 from kitchen.dispatch.op import Op, ops
-from kitchen.testing.benchmark import targets
+from kitchen.testing.benchmark import matrix_units, targets
 from kitchen.testing.benchmark.results import summary
 from kitchen.testing.benchmark.sampled import sampled_rows
 from kitchen.testing.benchmark.startup import ImportTime
@@ -36,16 +36,17 @@ def _rows_for(op: Op) -> Sequence[Row]:
     return family if op.name in covered else sampled_rows(op)
 
 
-def rows() -> list[Row]:
-    """Return every row, in the order of the report."""
-    found: dict[str, Row] = {}
+def rows(more: Iterable[Row] = ()) -> list[Row]:
+    """Return the rows of every op and any `more`, in the order of the report."""
+    found: dict[str, Row] = {row.name: row for row in more}
     for op in ops:
         try:
             found.update({row.name: row for row in _rows_for(op)})
         except Exception as error:  # Whatever one plugin's data raises, the others go on.
             message = f"the benchmark leaves {op.name} out: {summary(error)}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-    return sorted([*found.values(), ImportTime()], key=lambda row: targets.rank(row.target))
+    every = [*found.values(), *matrix_units.default_mode_rows(found.values()), ImportTime()]
+    return sorted(every, key=lambda row: targets.rank(row.target))
 
 
 def matches(row: Row, pattern: str) -> bool:
@@ -53,8 +54,15 @@ def matches(row: Row, pattern: str) -> bool:
     return all(word in row.name.lower() for word in pattern.lower().split())
 
 
+def matching(among: Sequence[Row], patterns: Iterable[str]) -> list[Row]:
+    """Return the rows that match any pattern. A row's whole name matches that row alone."""
+    names: set[str] = set()
+    for pattern in patterns:
+        found = [row.name for row in among if matches(row, pattern)]
+        names.update([name for name in found if name.lower() == pattern.lower()] or found)
+    return [row for row in among if row.name in names]
+
+
 def select(patterns: Iterable[str] = (), *, headline: bool = False) -> list[Row]:
     """Return the rows that match any pattern, or all. `headline` keeps those of a quick run."""
-    wanted = list(patterns) or [""]
-    kept = [row for row in rows() if row.headline or not headline]
-    return [row for row in kept if any(matches(row, pattern) for pattern in wanted)]
+    return matching([row for row in rows() if row.headline or not headline], list(patterns) or [""])

@@ -1,12 +1,14 @@
 """Enters Kitchen and its peers for one case, and times them together."""
 
-from collections.abc import Iterable, Mapping
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
 
 from kitchen.testing.benchmark.case import Case
-from kitchen.testing.benchmark.peers import Peer, UnavailableError
+from kitchen.testing.benchmark.peers import Entries, Peer, UnavailableError
 from kitchen.testing.benchmark.results import Figure, Result, summary
 from kitchen.testing.benchmark.settings import Settings
-from kitchen.testing.benchmark.timing import Run, Stopwatch, interleave
+from kitchen.testing.benchmark.timing import Recorder, Run, Stopwatch, interleave
 
 #: For each peer, its spellings that run and agree with Kitchen.
 Field = Mapping[str, Mapping[str, Run]]
@@ -33,7 +35,7 @@ def enter(case: Case, peers: Iterable[Peer], result: Result) -> Field:
         for spelling, set_up in entries.items():
             try:
                 run = set_up()
-                problem = None if peer.yardstick else case.disagreement(run)
+                problem = None if peer.yardstick else case.disagreement(run, peer.widens)
                 disagreed |= problem is not None
             except Exception as error:
                 problem = _reason(error)
@@ -64,6 +66,48 @@ def race(
         finalists.update({(peer, spelling): runs[spelling] for spelling in kept})
 
     samples = interleave(finalists, stopwatch, rounds=settings.rounds, seconds=settings.seconds)
+    return _figures(samples)
+
+
+def recorded(peer: Peer, stopwatch: Stopwatch) -> Peer:
+    """Return the peer with a `Recorder` round each of its runs, for `long_race`."""
+
+    def record(set_up: Callable[[], Run]) -> Run:
+        return Recorder(set_up(), stopwatch)
+
+    def entries(case: Case) -> Entries:
+        return {name: functools.partial(record, s) for name, s in peer.entries(case).items()}
+
+    return dataclasses.replace(peer, entries=entries)
+
+
+def long_race(
+    kitchen: Run, field: Field, stopwatch: Stopwatch, settings: Settings
+) -> tuple[list[float], dict[str, Figure]]:
+    """Like `race`, for calls too long to need a warm-up. What a `Recorder` has timed counts.
+
+    Rounds follow while they fit into `settings.long_seconds`.
+    """
+    runs: dict[tuple[str, str] | None, Run] = {None: kitchen}
+    runs.update({(peer, name): run for peer in field for name, run in field[peer].items()})
+    recorders = {
+        key: run if isinstance(run, Recorder) else Recorder(run, stopwatch)
+        for key, run in runs.items()
+    }
+    samples = {key: recorder.samples for key, recorder in recorders.items()}
+    for done in range(1, settings.rounds + 1):
+        for recorder in recorders.values():
+            if len(recorder.samples) < done:
+                recorder()
+        spent = sum(map(sum, samples.values()))
+        if spent + spent / done > settings.long_seconds:
+            break
+    return _figures(samples)
+
+
+def _figures(
+    samples: Mapping[tuple[str, str] | None, list[float]],
+) -> tuple[list[float], dict[str, Figure]]:
     figures: dict[str, Figure] = {}
     for key in filter(None, samples):
         peer, figure = key[0], Figure.of(samples[key], key[1] or None)

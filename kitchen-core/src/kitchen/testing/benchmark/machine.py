@@ -1,14 +1,17 @@
 """The machine and the software behind a run's figures."""
 
+import contextlib
 import importlib.metadata
 import os
 import platform
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from kitchen._version import __version__
 from kitchen.dispatch import modes, registry
+from kitchen.testing.benchmark import matrix_units
 from kitchen.testing.benchmark.settings import Settings
 
 
@@ -19,6 +22,16 @@ def _installed(distribution: str) -> str | None:
         return None
 
 
+def beyond_the_caches() -> int:
+    """Return a number of bytes so large that reading them in a cycle always comes from memory."""
+    sizes = {}
+    for cache in Path("/sys/devices/system/cpu").glob("cpu*/cache/index3"):
+        with contextlib.suppress(OSError, ValueError):
+            kibibytes = int((cache / "size").read_text().strip().removesuffix("K"))
+            sizes[(cache / "shared_cpu_list").read_text()] = kibibytes << 10
+    return max(512 << 20, 4 * sum(sizes.values()))
+
+
 def describe(settings: Settings) -> dict[str, Any]:
     """Return what a reader needs to repeat the run. It names no host and no user."""
     device = settings.device
@@ -27,6 +40,7 @@ def describe(settings: Settings) -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.processor(),
         "cores": os.cpu_count(),
+        "matrix_instructions": matrix_units.present(),
         "load": round(os.getloadavg()[0], 2) if hasattr(os, "getloadavg") else None,
         "threads": torch.get_num_threads(),
         "device": str(device),
@@ -36,6 +50,7 @@ def describe(settings: Settings) -> dict[str, Any]:
             "kitchen": __version__,
             "torch": str(torch.__version__),
             "comfy-kitchen": _installed("comfy-kitchen"),
+            "transformers": _installed("transformers"),
             "python": platform.python_version(),
         },
         "backends": {

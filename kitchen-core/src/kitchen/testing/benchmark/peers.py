@@ -32,16 +32,22 @@ class Peer:
         entries: Returns its spellings of a case, of which the fastest counts. It returns none for
             work that the peer does not offer, and may raise `UnavailableError`.
         yardstick: It does other work, as a unit of time, so its results are not compared.
+        widens: It works in fp32, so its results may have another dtype than Kitchen's.
     """
 
     name: str
     description: str
     entries: Callable[[Case], Entries]
     yardstick: bool = False
+    widens: bool = False
 
 
 def _eager(case: Case) -> Entries:
     return {name: functools.partial(case.bind, f) for name, f in case.spellings.items()}
+
+
+def _fp32(case: Case) -> Entries:
+    return _eager(case.widened())
 
 
 def _compile(case: Case, function: Function) -> Run:
@@ -107,6 +113,7 @@ def _tiny_add(case: Case) -> Run:
 
 
 EAGER = Peer("eager", "eager PyTorch at its best spelling", _eager)
+FP32 = Peer("fp32", "eager PyTorch on fp32 copies, made beforehand", _fp32, widens=True)
 COMPILE = Peer("compile", "torch.compile at its best spelling", _compiled)
 COMFY = Peer("comfy", "comfy-kitchen", _comfy)
 COPY = Peer(

@@ -36,6 +36,7 @@ class Result:
         peers: The figure of each peer that was measured.
         notes: For each contender that has no figure, or lost a spelling, why.
         kernels: What served Kitchen's call, according to `kitchen.trace`.
+        peak: The most bytes that Kitchen's first call held beyond its outputs, if measured.
         failed: Kitchen raised, or no peer agrees with its results.
     """
 
@@ -49,6 +50,7 @@ class Result:
     notes: dict[str, str] = field(default_factory=dict)
     kernels: tuple[str, ...] = ()
     bytes_moved: int | None = None
+    peak: int | None = None
     failed: bool = False
 
     @property
@@ -82,12 +84,14 @@ class Result:
             "arguments": self.arguments,
             "kernels": self.kernels,
             "bytes_moved": self.bytes_moved,
+            "peak_bytes": self.peak,
             "unit": self.unit,
             "kitchen": self.kitchen and self.kitchen._asdict(),
             "peers": {name: figure._asdict() for name, figure in self.peers.items()},
             "notes": self.notes,
             "target": {
                 "title": self.target.title,
+                "portable": self.target.portable,
                 "needs": self.target.needs,
                 "limits": [asdict(limit) for limit in self.target.limits],
             },

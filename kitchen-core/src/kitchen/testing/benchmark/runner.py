@@ -35,7 +35,8 @@ def _measure(row: Row, dtype: torch.dtype, settings: Settings) -> Result:
     result = Result(row.name, dtype_name(dtype) if row.has_dtype else None, target)
     try:
         result.arguments = row.describe(dtype)
-        row.measure(dtype, settings, result)
+        with modes.deterministic("portable" if target.portable else None):
+            row.measure(dtype, settings, result)
     except UnavailableError as error:
         result.notes["Kitchen"] = str(error)
     except NoKernelError:

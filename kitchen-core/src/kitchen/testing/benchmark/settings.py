@@ -19,6 +19,7 @@ class Settings:
         without: The names of peers to leave out.
         rounds: The least number of samples of each contender.
         seconds: A row takes more samples until it has spent this long on them.
+        long_seconds: A long row stops short of `rounds` rather than spend more than this.
     """
 
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,)
@@ -28,6 +29,7 @@ class Settings:
     without: frozenset[str] = frozenset()
     rounds: int = 9
     seconds: float = 0.5
+    long_seconds: float = 10
 
 
-QUICK = Settings(without=frozenset({"compile"}), rounds=5, seconds=0.3)
+QUICK = Settings(without=frozenset({"compile"}), rounds=5, seconds=0.3, long_seconds=3)

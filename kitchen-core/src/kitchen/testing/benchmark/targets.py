@@ -47,17 +47,20 @@ class Target:
         title: The kind of work.
         limits: It must meet all of these, or one if `needs` is "any".
         only: The device type and dtype that it is set for. Elsewhere `NO_SLOWER` holds.
+        portable: Kitchen runs in `deterministic("portable")`.
     """
 
     title: str
     limits: tuple[Limit, ...]
     needs: Literal["all", "any"] = "all"
     only: tuple[str, torch.dtype] | None = None
+    portable: bool = False
 
     @property
     def description(self) -> str:
         joint = ", and " if self.needs == "all" else ", or "
-        return joint.join(limit.description for limit in self.limits)
+        limits = joint.join(limit.description for limit in self.limits)
+        return f"{limits}, in portable mode" if self.portable else limits
 
     def on(self, device: torch.device, dtype: torch.dtype) -> "Target":
         """Return the target that holds on this device in this dtype."""
@@ -88,7 +91,43 @@ NEW_SHAPE = Target("A whole call with a new shape", (at_most(15, "torch.add"),))
 MEMORY = Target("Memory beyond the outputs", (Limit(1, ("allowed",), "per-thread scratch only"),))
 IMPORT = Target("Import after torch", (Limit(0.05, ("torch",), "at most 5% of torch's own"),))
 
-_ORDER = (ROPE, RMS_ROPE, FUSED, NO_SLOWER, TINY, NEW_SHAPE, MEMORY, IMPORT)
+
+def _portable(title: str, *limits: Limit) -> Target:
+    return Target(title, limits, portable=True)
+
+
+PRODUCT = _portable(
+    "Products of 512 rows or more", Limit(1 / 0.9, ("fp32",), "0.9x the speed of fp32 or better")
+)
+ONE_ROW = _portable(
+    "linear of one row",
+    Limit(1 / 0.75, ("read",), "75% of the bandwidth of read"),
+    faster(1, "stock"),
+)
+SMALL_PRODUCT = _portable("Smaller products", faster(1, "stock"))
+DET_GEMM = _portable("det_gemm", at_most(2.2, "linear"))
+ATTENTION = _portable("Causal attention", faster(1.2, "fp32"))
+ONE_QUERY = _portable("Attention of one query", faster(1.5, "stock", "fp32"))
+OTHER_ATTENTION = _portable("Packed and prefix-shared attention", faster(1, "stock", "fp32"))
+LOGP = Target("Log-probabilities", (faster(2, "compile"),), only=_CPU_BF16, portable=True)
+LINEAR_LOGP = _portable("linear_logp", at_most(1.15, "product"))
+OTHER_TOKENS = _portable("Other ops on tokens and scores", faster(1, "eager", "compile"))
+MODEL = _portable("A model's prefill and training", faster(1.1, "fp32"))
+DECODING = _portable("A model's decoding", faster(1.5, "stock", "fp32"))
+DEFAULT_MODE = Target("The default mode against matrix instructions", (faster(1, "matrix"),))
+ATTENTION_MEMORY = _portable(
+    "Attention's memory beyond the outputs", Limit(1, ("allowed",), "at most q, k and v in fp32")
+)
+LINEAR_LOGP_MEMORY = _portable(
+    "linear_logp's memory beyond the outputs", Limit(0.1, ("unfused",), "a tenth of unfused")
+)
+
+_ORDER = (
+    *(ROPE, RMS_ROPE, FUSED, NO_SLOWER),
+    *(PRODUCT, ONE_ROW, SMALL_PRODUCT, DET_GEMM, ATTENTION, ONE_QUERY, OTHER_ATTENTION),
+    *(LOGP, LINEAR_LOGP, OTHER_TOKENS, MODEL, DECODING, DEFAULT_MODE),
+    *(TINY, NEW_SHAPE, MEMORY, ATTENTION_MEMORY, LINEAR_LOGP_MEMORY, IMPORT),
+)
 
 
 def rank(target: Target) -> int:

@@ -5,6 +5,8 @@ from torch import Tensor
 
 Shape = tuple[int, ...]
 
+_DISTINCT_ROWS = 1024
+
 
 class Tensors:
     """Makes random tensors in a run's dtype and on its device, the same ones in every run."""
@@ -23,3 +25,12 @@ class Tensors:
     def weight(self, *shape: int) -> Tensor:
         """Return values near 1, as a trained norm has."""
         return 1 + 0.1 * self.normal(*shape)
+
+    def matrix(self, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Return small values, as a trained projection has. Rows repeat, which is quick to make."""
+        distinct = 0.02 * self.normal(min(rows, _DISTINCT_ROWS), columns, dtype=dtype)
+        return distinct[torch.arange(rows, device=self.device) % _DISTINCT_ROWS]
+
+    def indices(self, count: int, *shape: int) -> Tensor:
+        """Return integers from 0 and below `count`."""
+        return torch.randint(count, shape, generator=self._generator).to(self.device)

@@ -38,6 +38,19 @@ def wall_clock(device: torch.device) -> Stopwatch:
     return stopwatch
 
 
+class Recorder:
+    """A long call that times itself whenever it runs, so that no run of it is wasted."""
+
+    def __init__(self, run: Run, stopwatch: Stopwatch) -> None:
+        self._run, self._stopwatch = run, stopwatch
+        self.samples: list[float] = []
+
+    def __call__(self) -> object:
+        results = []
+        self.samples.append(self._stopwatch(lambda: results.append(self._run()), 1))
+        return results[0]
+
+
 def _estimate(run: Run, stopwatch: Stopwatch) -> float:
     """Warm a call up, and return roughly the seconds that it takes."""
     count = 1

@@ -11,13 +11,13 @@ import torch
 from kitchen.dispatch import plan
 from kitchen.dispatch.op import Op
 from kitchen.dispatch.tracing import trace
-from kitchen.testing.benchmark import contest, targets
+from kitchen.testing.benchmark import contest, gauge, machine, targets
 from kitchen.testing.benchmark.case import Case, Function, describe
 from kitchen.testing.benchmark.peers import COMFY, STANDARD, TINY_ADD, Peer
 from kitchen.testing.benchmark.results import Figure, Result
 from kitchen.testing.benchmark.settings import Settings
 from kitchen.testing.benchmark.tensors import Shape, Tensors
-from kitchen.testing.benchmark.timing import Run, wall_clock
+from kitchen.testing.benchmark.timing import Recorder, Run, wall_clock
 
 Arguments = Callable[[Tensors, Shape], Sequence[Any]]
 Options = Mapping[str, Any]
@@ -65,6 +65,9 @@ class Workload:
             Takes the library's module and the arguments, and returns the call to time.
         headline: It is one of the few rows of a quick run.
         has_dtype: False if the run's dtype does not change it, so that it runs only once.
+        long: Each call takes a tenth of a second or more. Every call is a sample, and few are made.
+        streamed: The position of an argument of a forward call that must not come from a cache.
+        with_peak: Also report the memory of Kitchen's first call.
     """
 
     function: Function | Op
@@ -80,6 +83,9 @@ class Workload:
     translations: Mapping[str, Function] = field(default_factory=dict)
     headline: bool = False
     has_dtype: bool = True
+    long: bool = False
+    streamed: int | None = None
+    with_peak: bool = False
 
     @property
     def name(self) -> str:
@@ -111,13 +117,31 @@ class Workload:
 
     def measure(self, dtype: torch.dtype, settings: Settings, result: Result) -> None:
         case = self.case(Tensors(dtype, settings.device), self.shape)
-        case.survey()
-        result.kernels, result.bytes_moved = case.kernels, case.bytes_moved
+        if self.streamed is not None:
+            case.stream(self.streamed, machine.beyond_the_caches())
+        stopwatch = wall_clock(settings.device)
+        first = Recorder(case.noting_saved(), stopwatch)
+        self._survey(case, first, result)
         peers = [peer for peer in self.peers if peer.name not in settings.without]
-        entered = contest.enter(case, peers, result)
-        run, calls = self.timed(case)
-        samples, result.peers = contest.race(run, entered, wall_clock(settings.device), settings)
-        result.kitchen = Figure.of([sample / calls for sample in samples])
+        if self.long:
+            entered = contest.enter(case, [contest.recorded(p, stopwatch) for p in peers], result)
+            samples, result.peers = contest.long_race(first, entered, stopwatch, settings)
+            result.kitchen = Figure.of(samples)
+        else:
+            entered = contest.enter(case, peers, result)
+            run, calls = self.timed(case)
+            samples, result.peers = contest.race(run, entered, stopwatch, settings)
+            result.kitchen = Figure.of([sample / calls for sample in samples])
+
+    def _survey(self, case: Case, run: Run, result: Result) -> None:
+        def gauged() -> object:
+            held, returned = gauge.peak_if_possible(run, case.make.device)
+            if held is not None:
+                result.peak = max(0, held - sum(case.fresh_sizes(returned)))
+            return returned
+
+        case.survey(gauged if self.with_peak else run)
+        result.kernels, result.bytes_moved = case.kernels, case.bytes_moved
 
 
 class _NewShapes(Workload):

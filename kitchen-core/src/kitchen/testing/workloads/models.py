@@ -10,6 +10,7 @@ MLP = 12288
 QUERY_HEADS = 32
 KEY_HEADS = 8
 HEAD_SIZE = 128
+VOCABULARY = 151936
 
 # One step of decoding, and a prefill or a training batch.
 TOKENS = (1, 512)
