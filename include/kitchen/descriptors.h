@@ -11,10 +11,12 @@ namespace kitchen {
 // Sizes, strides and offsets.
 using Index = long long;
 
-enum class DType : int { kAbsent, kFloat32, kFloat16, kBFloat16, kInt32, kInt64 };
+enum class DType : int { kAbsent, kFloat32, kFloat16, kBFloat16, kInt32, kInt64, kBool };
 
 KITCHEN_INLINE constexpr Index item_size(DType dtype) {
   switch (dtype) {
+    case DType::kBool:
+      return 1;
     case DType::kFloat16:
     case DType::kBFloat16:
       return 2;

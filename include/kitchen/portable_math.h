@@ -22,6 +22,11 @@ KITCHEN_INLINE float magnitude(float x) { return from_bits(to_bits(x) & 0x7fffff
 KITCHEN_INLINE float if_at_most(float a, float b, float yes, float no) { return a <= b ? yes : no; }
 KITCHEN_INLINE float low_bits_as_exponent(float x) { return from_bits(to_bits(x) << 23); }
 
+constexpr float kInfinity = __builtin_huge_valf();
+constexpr float kLowest = -0x1.fffffep127f;
+constexpr float kLn2 = 0x1.62e43p-1f;
+constexpr double kLog2E = 0x1.71547652b82fep0;
+
 // Adding this rounds to an integer, and leaves it in the low bits of the sum.
 constexpr float kRounder = 0x1.8p23f;
 // The same, with fp32's exponent bias added.
@@ -49,15 +54,46 @@ KITCHEN_INLINE V exp(V x) {
   return p * low_bits_as_exponent(rounded);
 }
 
-// 2^x for x <= 127, to 2 units in the last place. It is 0 below -126.5.
+// 2^x for x from -127 to 127, to 2 units in the last place. It is 0 below -126.5.
 template <class V>
-KITCHEN_INLINE V exp2(V x) {
-  x = greater(V(-127.0f), x);
+KITCHEN_INLINE V exp2_within_range(V x) {
   const V rounded = x + V(kBiasedRounder);
   const V r = x - (rounded - V(kBiasedRounder));
   const V p = polynomial(r, 1.0f, 0x1.62e42ap-1f, 0x1.ebf9c2p-3f, 0x1.c6b6dap-5f, 0x1.3ce8b6p-7f,
                          0x1.5bd9aap-10f);
   return p * low_bits_as_exponent(rounded);
+}
+
+// 2^x for any x <= 127.
+template <class V>
+KITCHEN_INLINE V exp2(V x) {
+  return exp2_within_range(greater(V(-127.0f), x));
+}
+
+// The natural logarithm of a sum of exponentials, which is 0, NaN or a positive normal number.
+KITCHEN_INLINE float log(float x) {
+  if (!(x > 0.0f)) {
+    return x == 0.0f ? -kInfinity : x;
+  }
+  const int n = static_cast<int>(to_bits(x) - to_bits(0x1.6a09e6p-1f)) >> 23;
+  const float m = from_bits(to_bits(x) - (static_cast<unsigned>(n) << 23));
+  const float s = (m - 1.0f) / (m + 1.0f);
+  const float z = s * s;
+  const float series =
+      polynomial(z, 0x1.555556p-1f, 0x1.99999ap-2f, 0x1.24924ap-2f, 0x1.c71c72p-3f);
+  return fused(static_cast<float>(n), kLn2, fused(s * z, series, s + s));
+}
+
+template <class V>
+KITCHEN_INLINE V tanh(V x) {
+  const V size = magnitude(x);
+  const V z = x * x;
+  const V near = fused(x * z,
+                       polynomial(z, -0x1.555532p-2f, 0x1.1106fap-3f, -0x1.b8367cp-5f,
+                                  0x1.51ffcep-6f, -0x1.753152p-8f),
+                       x);
+  const V far = V(1.0f) - V(2.0f) / (exp(size + size) + V(1.0f));
+  return if_at_most(size, V(0.625f), near, if_at_most(x, V(0.0f), -far, far));
 }
 
 // The normal distribution function, (1 + erf(x / sqrt(2))) / 2. The polynomial fits the logarithm

@@ -29,7 +29,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
   list(APPEND instruction_sets neon)
 endif()
 
-add_library(kitchen_kernels STATIC runtime/instruction_sets.cpp runtime/threads.cpp)
+add_library(kitchen_kernels STATIC
+  runtime/instruction_sets.cpp runtime/memory.cpp runtime/threads.cpp)
 target_link_libraries(kitchen_kernels PUBLIC kitchen_settings)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)

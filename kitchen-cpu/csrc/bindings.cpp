@@ -9,11 +9,8 @@
 #include <vector>
 
 #include "runtime/call.h"
+#include "runtime/memory.h"
 #include "runtime/threads.h"
-
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
 
 namespace nb = nanobind;
 
@@ -25,12 +22,13 @@ constexpr Index kElementsWorthTheGil = 2048;
 
 // PyTorch's dtype objects in the order of DType, its tensor type and one method. They live for
 // ever.
-PyObject* torch_dtypes[6];
+constexpr int kDTypes = 7;
+PyObject* torch_dtypes[kDTypes];
 PyTypeObject* tensor_type;
 PyCFunction data_ptr;
 
 DType dtype_of(nb::handle dtype) {
-  for (int code = 1; code < 6; ++code) {
+  for (int code = 1; code < kDTypes; ++code) {
     if (torch_dtypes[code] == dtype.ptr()) {
       return static_cast<DType>(code);
     }
@@ -80,21 +78,6 @@ char* address_of(nb::handle tensor) {
     throw nb::python_error();
   }
   return static_cast<char*>(PyLong_AsVoidPtr(address.ptr()));
-}
-
-// A large output is fresh from the operating system, and faulting it in 4 KiB at a time takes
-// several times as long as the kernel. The advice is a hint, so its failure means nothing.
-void advise_huge_pages([[maybe_unused]] const Tensor& output) {
-#if defined(MADV_HUGEPAGE)
-  constexpr std::uintptr_t kHugePage = 2 << 20;
-  const auto bytes = static_cast<std::uintptr_t>(output.numel() * item_size(output.dtype));
-  if (bytes >= 2 * kHugePage) {
-    const auto start = reinterpret_cast<std::uintptr_t>(output.data);
-    const std::uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1);
-    const std::uintptr_t last = (start + bytes) & ~(kHugePage - 1);
-    madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-  }
-#endif
 }
 
 struct Kernel {
@@ -147,7 +130,8 @@ class Launch {
     }
     const nb::gil_scoped_release release;
     for (std::size_t index = input_count_; index < tensors_.size(); ++index) {
-      advise_huge_pages(call.tensors[index]);
+      const Tensor& output = call.tensors[index];
+      advise_huge_pages(output.data, output.numel() * item_size(output.dtype));
     }
     run_kernel(function_, call);
   }
@@ -174,6 +158,8 @@ PyObject* call_launch(PyObject* self, PyObject* arguments, PyObject*) {
     PyErr_NoMemory();
   } catch (const std::invalid_argument& error) {
     PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::out_of_range& error) {
+    PyErr_SetString(PyExc_IndexError, error.what());
   } catch (const std::exception& error) {
     PyErr_SetString(PyExc_RuntimeError, error.what());
   }
@@ -208,8 +194,8 @@ NB_MODULE(_native, module) {
   using namespace kitchen::cpu;
 
   const nb::module_ torch = nb::module_::import_("torch");
-  const char* dtype_names[] = {nullptr, "float32", "float16", "bfloat16", "int32", "int64"};
-  for (int code = 1; code < 6; ++code) {
+  const char* dtype_names[] = {nullptr, "float32", "float16", "bfloat16", "int32", "int64", "bool"};
+  for (int code = 1; code < kDTypes; ++code) {
     torch_dtypes[code] = nb::object(torch.attr(dtype_names[code])).release().ptr();
   }
   const nb::object tensor = torch.attr("_C").attr("TensorBase");

@@ -11,7 +11,13 @@
   X(rms_norm) X(layer_norm) X(add_rms_norm) X(add_layer_norm) X(adaln) X(rms_adaln)          \
   X(rms_norm_backward) X(layer_norm_backward) X(adaln_backward) X(rms_adaln_backward)        \
   X(rope) X(rms_rope) X(rotary) X(rms_rope_backward) X(rope_table_backward)                  \
-  X(rotary_tables) X(varlen_positions)
+  X(rotary_tables) X(varlen_positions)                                                       \
+  X(linear) X(gemm) X(det_gemm) X(linear_weight_backward)                                    \
+  X(attention) X(attention_varlen) X(prefix_shared_attention)                                \
+  X(attention_backward) X(attention_varlen_backward) X(prefix_shared_attention_backward)     \
+  X(causal_softmax) X(causal_softmax_backward)                                               \
+  X(embedding) X(embedding_backward)                                                         \
+  X(logp) X(logp_backward) X(linear_logp) X(linear_logp_backward)
 // clang-format on
 
 namespace kitchen::cpu::KITCHEN_ISA {

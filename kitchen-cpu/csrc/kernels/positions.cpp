@@ -5,16 +5,6 @@
 namespace kitchen::cpu::KITCHEN_ISA {
 namespace {
 
-Index read_integer(const Tensor& tensor, Index byte_offset) {
-  const char* address = tensor.data + byte_offset;
-  return tensor.dtype == DType::kInt32 ? *reinterpret_cast<const std::int32_t*>(address)
-                                       : *reinterpret_cast<const std::int64_t*>(address);
-}
-
-Index element(const Tensor& vector, Index index) {
-  return read_integer(vector, index * vector.step() * item_size(vector.dtype));
-}
-
 float read_position(const Tensor& positions, Index byte_offset) {
   if (positions.dtype == DType::kInt32 || positions.dtype == DType::kInt64) {
     return static_cast<float>(read_integer(positions, byte_offset));

@@ -17,6 +17,7 @@ constexpr int kLastAxis = kRank - 1;
 KITCHEN_INLINE Index smaller(Index a, Index b) { return a < b ? a : b; }
 KITCHEN_INLINE Index larger(Index a, Index b) { return a > b ? a : b; }
 KITCHEN_INLINE Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
+KITCHEN_INLINE Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
 
 // Calls `body.operator()<T>()` with the storage type of a float dtype.
 template <class Body>
@@ -31,6 +32,16 @@ KITCHEN_INLINE void with_float_type(DType dtype, const Body& body) {
     default:
       throw std::invalid_argument("a tensor must be fp32, fp16 or bf16");
   }
+}
+
+inline Index read_integer(const Tensor& tensor, Index byte_offset) {
+  const char* address = tensor.data + byte_offset;
+  return tensor.dtype == DType::kInt32 ? *reinterpret_cast<const std::int32_t*>(address)
+                                       : *reinterpret_cast<const std::int64_t*>(address);
+}
+
+inline Index element(const Tensor& vector, Index index) {
+  return read_integer(vector, index * vector.step() * item_size(vector.dtype));
 }
 
 // Whether to write a dense output round the caches. That saves reading each line before it is

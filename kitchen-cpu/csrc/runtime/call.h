@@ -6,7 +6,7 @@
 namespace kitchen::cpu {
 
 constexpr int kRank = 8;
-constexpr int kMaxTensors = 12;
+constexpr int kMaxTensors = 16;
 constexpr int kMaxScalars = 8;
 
 using Tensor = TensorArg<kRank>;

@@ -1,5 +1,6 @@
 #include "runtime/threads.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cfenv>
 #include <exception>
@@ -100,6 +101,11 @@ Index thread_count() {
     throw std::runtime_error("PyTorch did not tell its number of threads");
   }
   return count;
+}
+
+Index threads_for(Index work) {
+  const Index most = work / kMinimumThreadWork;
+  return most < 2 ? 1 : std::min(most, thread_count());
 }
 
 void run_ranges(Index count, Index item_work, RangeFunction* function, const void* context) {

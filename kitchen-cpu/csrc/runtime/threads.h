@@ -2,6 +2,7 @@
 // library links to neither PyTorch nor an OpenMP runtime.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 
 #include "kitchen/descriptors.h"
@@ -33,5 +34,31 @@ KITCHEN_INLINE void parallel_for(Index count, Index item_work, const Body& body)
   };
   run_ranges(count, item_work, call, &body);
 }
+
+// How many threads so much work is worth, in the units of `parallel_for`.
+Index threads_for(Index work);
+
+// Tasks that threads take in ascending order, each as it falls idle. This evens out tasks of
+// different sizes, and cores of different speeds.
+class Tasks {
+ public:
+  KITCHEN_INLINE explicit Tasks(Index count) : count_(count) {}
+
+  // Calls `body()` on up to `threads` threads. It loops over `take`.
+  template <class Body>
+  KITCHEN_INLINE void run(Index threads, const Body& body) {
+    parallel_for(threads < count_ ? threads : count_, Index{1} << 30,
+                 [&](Index, Index) { body(); });
+  }
+
+  KITCHEN_INLINE bool take(Index& task) {
+    task = next_.fetch_add(1, std::memory_order_relaxed);
+    return task < count_;
+  }
+
+ private:
+  Index count_;
+  std::atomic<Index> next_{0};
+};
 
 }  // namespace kitchen::cpu

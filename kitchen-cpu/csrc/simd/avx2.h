@@ -8,6 +8,7 @@
 namespace kitchen::cpu::avx2::simd {
 
 constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
 
 using Register = __m256;
 
@@ -27,6 +28,7 @@ KITCHEN_INLINE Register fused(Register a, Register b, Register c) {
 KITCHEN_INLINE Register lesser(Register a, Register b) { return _mm256_min_ps(a, b); }
 KITCHEN_INLINE Register greater(Register a, Register b) { return _mm256_max_ps(a, b); }
 KITCHEN_INLINE Register magnitude(Register a) { return _mm256_andnot_ps(splat(-0.0f), a); }
+KITCHEN_INLINE Register ceiling(Register a) { return _mm256_ceil_ps(a); }
 KITCHEN_INLINE Register low_bits_as_exponent(Register a) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(a), 23));
 }
@@ -131,6 +133,40 @@ KITCHEN_INLINE void store(BFloat16* target, Pair x, Cache cache) {
   const __m256i carry = _mm256_srli_epi16(_mm256_avg_epu16(dropped, bias), 15);
   const __m256i rounded = _mm256_permute4x64_epi64(_mm256_add_epi16(kept, carry), 0xd8);
   write(target, rounded, cache);
+}
+
+KITCHEN_INLINE void keep(float* target, Register x) { _mm256_storeu_ps(target, x); }
+
+KITCHEN_INLINE __m128 load_words(const float* source) { return _mm_loadu_ps(source); }
+KITCHEN_INLINE __m128 load_words(const Float16* source) {
+  return _mm_cvtph_ps(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source)));
+}
+KITCHEN_INLINE __m128 load_words(const BFloat16* source) {
+  return _mm_castsi128_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
+}
+
+// The loads place each row in its own 128 bits, which leaves only the cheap shuffles to do.
+template <class Row>
+KITCHEN_INLINE void transpose(Register (&words)[4], Row row) {
+  const auto every_fourth = [&](int first) KITCHEN_LAMBDA {
+    return _mm256_insertf128_ps(_mm256_castps128_ps256(load_words(row(first))),
+                                load_words(row(first + 4)), 1);
+  };
+  const Register a = every_fourth(0), b = every_fourth(1);
+  const Register low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
+  const Register c = every_fourth(2), d = every_fourth(3);
+  const Register next_low = _mm256_unpacklo_ps(c, d), next_high = _mm256_unpackhi_ps(c, d);
+  words[0] = _mm256_shuffle_ps(low, next_low, 0x44);
+  words[1] = _mm256_shuffle_ps(low, next_low, 0xee);
+  words[2] = _mm256_shuffle_ps(high, next_high, 0x44);
+  words[3] = _mm256_shuffle_ps(high, next_high, 0xee);
+}
+
+KITCHEN_INLINE Register first_of_pair(Register a) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(a), 16));
+}
+KITCHEN_INLINE Register second_of_pair(Register a) {
+  return _mm256_and_ps(a, _mm256_castsi256_ps(_mm256_set1_epi32(-0x10000)));
 }
 
 KITCHEN_INLINE void prefetch(const void* address) {

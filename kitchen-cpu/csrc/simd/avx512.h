@@ -11,6 +11,7 @@
 namespace kitchen::cpu::avx512::simd {
 
 constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
 
 using Register = __m512;
 
@@ -30,6 +31,7 @@ KITCHEN_INLINE Register fused(Register a, Register b, Register c) {
 KITCHEN_INLINE Register lesser(Register a, Register b) { return _mm512_min_ps(a, b); }
 KITCHEN_INLINE Register greater(Register a, Register b) { return _mm512_max_ps(a, b); }
 KITCHEN_INLINE Register magnitude(Register a) { return _mm512_abs_ps(a); }
+KITCHEN_INLINE Register ceiling(Register a) { return _mm512_ceil_ps(a); }
 KITCHEN_INLINE Register low_bits_as_exponent(Register a) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a), 23));
 }
@@ -181,6 +183,42 @@ KITCHEN_INLINE void store(float* target, Pair x, int count) { keep(target, canon
 template <class Half>
 KITCHEN_INLINE void store(Half* target, Pair x, int count) {
   _mm512_mask_storeu_epi16(target, first(count), narrowed(Half{}, x));
+}
+
+KITCHEN_INLINE void keep(float* target, Register x) { _mm512_storeu_ps(target, x); }
+
+KITCHEN_INLINE __m128 load_words(const float* source) { return _mm_loadu_ps(source); }
+KITCHEN_INLINE __m128 load_words(const Float16* source) {
+  return _mm_cvtph_ps(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source)));
+}
+KITCHEN_INLINE __m128 load_words(const BFloat16* source) {
+  return _mm_castsi128_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
+}
+
+// The loads place each row in its own 128 bits, which leaves only the cheap shuffles to do.
+template <class Row>
+KITCHEN_INLINE void transpose(Register (&words)[4], Row row) {
+  const auto every_fourth = [&](int first) KITCHEN_LAMBDA {
+    Register rows = _mm512_castps128_ps512(load_words(row(first)));
+    rows = _mm512_insertf32x4(rows, load_words(row(first + 4)), 1);
+    rows = _mm512_insertf32x4(rows, load_words(row(first + 8)), 2);
+    return _mm512_insertf32x4(rows, load_words(row(first + 12)), 3);
+  };
+  const Register a = every_fourth(0), b = every_fourth(1);
+  const Register low = _mm512_unpacklo_ps(a, b), high = _mm512_unpackhi_ps(a, b);
+  const Register c = every_fourth(2), d = every_fourth(3);
+  const Register next_low = _mm512_unpacklo_ps(c, d), next_high = _mm512_unpackhi_ps(c, d);
+  words[0] = _mm512_shuffle_ps(low, next_low, 0x44);
+  words[1] = _mm512_shuffle_ps(low, next_low, 0xee);
+  words[2] = _mm512_shuffle_ps(high, next_high, 0x44);
+  words[3] = _mm512_shuffle_ps(high, next_high, 0xee);
+}
+
+KITCHEN_INLINE Register first_of_pair(Register a) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a), 16));
+}
+KITCHEN_INLINE Register second_of_pair(Register a) {
+  return _mm512_and_ps(a, _mm512_castsi512_ps(_mm512_set1_epi32(-0x10000)));
 }
 
 KITCHEN_INLINE void prefetch(const void* address) {

@@ -7,6 +7,7 @@
 namespace kitchen::cpu::generic::simd {
 
 constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
 
 using Register = float __attribute__((vector_size(16)));
 using Bits = unsigned __attribute__((vector_size(16)));
@@ -35,6 +36,10 @@ KITCHEN_INLINE Register if_at_most(Register a, Register b, Register yes, Registe
     c[lane] = portable::fused(a[lane], b[lane], c[lane]);
   }
   return c;
+}
+
+[[gnu::noinline, gnu::const]] inline Register ceiling(Register a) {
+  return Register{std::ceil(a[0]), std::ceil(a[1]), std::ceil(a[2]), std::ceil(a[3])};
 }
 
 KITCHEN_INLINE Register repeat_even(Register a) { return Register{a[0], a[0], a[2], a[2]}; }
@@ -81,6 +86,37 @@ template <class T>
     target[kLanes + lane] = narrow<T>(x.high[lane]);
   }
 }
+
+KITCHEN_INLINE void keep(float* target, Register x) { std::memcpy(target, &x, sizeof x); }
+
+// Four words of a row: four elements as fp32, or four pairs of bf16 as they lie in memory.
+template <class T>
+KITCHEN_INLINE Register load_words(const T* source) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    return Register{widen(source[0]), widen(source[1]), widen(source[2]), widen(source[3])};
+  } else {
+    Register words;
+    std::memcpy(&words, source, sizeof words);
+    return words;
+  }
+}
+
+// Lane i of `words[w]` becomes word w of the row at `row(i)`.
+template <class Row>
+KITCHEN_INLINE void transpose(Register (&words)[4], Row row) {
+  const Pair first = zip(load_words(row(0)), load_words(row(2)));
+  const Pair second = zip(load_words(row(1)), load_words(row(3)));
+  const Pair low = zip(first.low, second.low);
+  const Pair high = zip(first.high, second.high);
+  words[0] = low.low;
+  words[1] = low.high;
+  words[2] = high.low;
+  words[3] = high.high;
+}
+
+// The two bf16 elements of each word, as fp32.
+KITCHEN_INLINE Register first_of_pair(Register a) { return Register(Bits(a) << 16); }
+KITCHEN_INLINE Register second_of_pair(Register a) { return Register(Bits(a) & 0xffff0000u); }
 
 KITCHEN_INLINE void prefetch(const void*) {}
 

@@ -8,6 +8,7 @@
 namespace kitchen::cpu::neon::simd {
 
 constexpr int kLanes = 4;
+constexpr int kRegisters = 32;
 
 using Register = float32x4_t;
 
@@ -26,6 +27,7 @@ KITCHEN_INLINE Register fused(Register a, Register b, Register c) { return vfmaq
 KITCHEN_INLINE Register lesser(Register a, Register b) { return vbslq_f32(vcltq_f32(a, b), a, b); }
 KITCHEN_INLINE Register greater(Register a, Register b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
 KITCHEN_INLINE Register magnitude(Register a) { return vabsq_f32(a); }
+KITCHEN_INLINE Register ceiling(Register a) { return vrndpq_f32(a); }
 KITCHEN_INLINE Register low_bits_as_exponent(Register a) {
   return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(a), 23));
 }
@@ -86,6 +88,33 @@ KITCHEN_INLINE void store(BFloat16* target, Pair x, Cache) {
   const uint32x4_t high = vreinterpretq_u32_f32(x.high);
   const uint16x4_t first = vaddhn_u32(low, rounding_bias(low));
   vst1q_u16(&target->bits, vaddhn_high_u32(first, high, rounding_bias(high)));
+}
+
+KITCHEN_INLINE void keep(float* target, Register x) { vst1q_f32(target, x); }
+
+KITCHEN_INLINE Register load_words(const float* source) { return vld1q_f32(source); }
+KITCHEN_INLINE Register load_words(const Float16* source) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&source->bits)));
+}
+KITCHEN_INLINE Register load_words(const BFloat16* source) {
+  return vreinterpretq_f32_u16(vld1q_u16(&source->bits));
+}
+
+template <class Row>
+KITCHEN_INLINE void transpose(Register (&words)[4], Row row) {
+  const Pair first = zip(load_words(row(0)), load_words(row(2)));
+  const Pair second = zip(load_words(row(1)), load_words(row(3)));
+  words[0] = vzip1q_f32(first.low, second.low);
+  words[1] = vzip2q_f32(first.low, second.low);
+  words[2] = vzip1q_f32(first.high, second.high);
+  words[3] = vzip2q_f32(first.high, second.high);
+}
+
+KITCHEN_INLINE Register first_of_pair(Register a) {
+  return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(a), 16));
+}
+KITCHEN_INLINE Register second_of_pair(Register a) {
+  return vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(a), vdupq_n_u32(0xffff0000u)));
 }
 
 KITCHEN_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }

@@ -17,6 +17,8 @@ namespace kitchen::cpu::KITCHEN_ISA {
 using portable::from_bits;
 using portable::fused;
 using portable::greater;
+using portable::kInfinity;
+using portable::kLowest;
 using portable::lesser;
 using portable::magnitude;
 using portable::to_bits;

@@ -65,6 +65,7 @@ struct Vec : simd::Pair {
 
 KITCHEN_UNARY(operator-, negate)
 KITCHEN_UNARY(magnitude, magnitude)
+KITCHEN_UNARY(ceiling, ceiling)
 KITCHEN_UNARY(low_bits_as_exponent, low_bits_as_exponent)
 KITCHEN_UNARY(repeat_even, repeat_even)
 KITCHEN_UNARY(repeat_odd, repeat_odd)
@@ -96,6 +97,37 @@ KITCHEN_INLINE Vec round_to(Vec x) {
   } else {
     return {simd::round_to(T{}, x.low), simd::round_to(T{}, x.high)};
   }
+}
+
+KITCHEN_INLINE Vec load(const float* source) { return simd::load(source); }
+KITCHEN_INLINE void keep(float* target, Vec x) { simd::keep(target, x); }
+
+// Calls `body(i)` for i from 0 to Count, each a compile-time constant.
+template <int Count, class Body>
+KITCHEN_INLINE void unrolled(Body body) {
+  [&]<int... I>(std::integer_sequence<int, I...>) KITCHEN_LAMBDA {
+    (body(std::integral_constant<int, I>{}), ...);
+  }(std::make_integer_sequence<int, Count>());
+}
+
+// How many columns `for_each_column` takes at a time.
+template <class T>
+constexpr int kColumnsAcross = std::is_same_v<T, BFloat16> ? 8 : 4;
+
+// Transposes in registers. Calls `body(i, x)` in ascending order, where lane r of the register x
+// is `rows[r][first + i]`.
+template <class T, class Body>
+KITCHEN_INLINE void for_each_column(const T* const* rows, Index first, Body body) {
+  simd::Register words[4];
+  simd::transpose(words, [=](int lane) KITCHEN_LAMBDA { return rows[lane] + first; });
+  unrolled<4>([&](int word) KITCHEN_LAMBDA {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      body(2 * word, simd::first_of_pair(words[word]));
+      body(2 * word + 1, simd::second_of_pair(words[word]));
+    } else {
+      body(word, words[word]);
+    }
+  });
 }
 
 struct TwoVecs {
@@ -222,7 +254,38 @@ class RowSum {
   Vec lanes_[kSlots];
 };
 
-// `for_each_vector` for a body that adds to RowSums.
+// The largest element of a row, and at least the lowest finite number. NaN is passed over.
+class RowMax {
+ public:
+  KITCHEN_INLINE RowMax() {
+    for (Vec& lanes : lanes_) {
+      lanes = kLowest;
+    }
+  }
+
+  template <class At>
+  KITCHEN_INLINE void add(At at, Vec x) {
+    lanes_[at.slot] = greater(at.inside_or(x, kLowest), lanes_[at.slot]);
+  }
+
+  // A zero is +0, whichever lane it came from.
+  KITCHEN_INLINE float result() const {
+    simd::Register most = simd::splat(kLowest);
+    for (const Vec& lanes : lanes_) {
+      most = simd::greater(simd::greater(lanes.low, lanes.high), most);
+    }
+    for (int lanes = simd::kLanes; lanes > 1; lanes /= 2) {
+      const simd::Pair halves = simd::unzip(most, most);
+      most = simd::greater(halves.low, halves.high);
+    }
+    return most[0] + 0.0f;
+  }
+
+ private:
+  Vec lanes_[RowSum::kSlots];
+};
+
+// `for_each_vector` for a body that adds to a RowSum or a RowMax.
 template <class Body>
 KITCHEN_INLINE void sum_each_vector(Index count, Body body) {
   [&]<int... Slot>(std::integer_sequence<int, Slot...>) KITCHEN_LAMBDA {

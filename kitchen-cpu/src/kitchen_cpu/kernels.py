@@ -51,6 +51,10 @@ def _scalars(convert: Callable[[Call], tuple[float, ...]]) -> _Prepare:
     return lambda launcher, call: launcher(call.tensors, call.outputs, convert(call))
 
 
+def _only(*names: str) -> _Prepare:
+    return _scalars(lambda call: tuple(map(call.__getitem__, names)))
+
+
 @functools.lru_cache(maxsize=64)
 def _frequencies(dim: int, theta: float) -> tuple[Tensor, TensorMeta]:
     values = torch.tensor(inverse_frequencies(dim, theta), dtype=torch.float32, device="cpu")
@@ -67,6 +71,9 @@ def _rotary_tables(launcher: Launcher, call: Call) -> Launch:
 
 
 _gelu = _scalars(lambda call: (call.scalars[0] == "tanh",))
+_attention = _only("causal", "scale", "window", "softcap")
+# A scalar travels as a double, which cannot hold every int64.
+_logp = _scalars(lambda call: (call["temperature"], *divmod(call["ignore_index"], 1 << 32)))
 
 _TABLE: dict[Op, _Prepare] = {
     ops.silu: _as_given,
@@ -78,7 +85,7 @@ _TABLE: dict[Op, _Prepare] = {
     ops.gelu_backward: _gelu,
     ops.swiglu_backward: _as_given,
     ops.geglu_backward: _gelu,
-    ops.broadcast_backward: _scalars(lambda call: (call["alpha"],)),
+    ops.broadcast_backward: _only("alpha"),
     ops.rms_norm: _as_given,
     ops.layer_norm: _as_given,
     ops.add_rms_norm: _as_given,
@@ -96,9 +103,27 @@ _TABLE: dict[Op, _Prepare] = {
     ops.rotary: _as_given,
     ops.rotary_: _as_given,
     ops.rms_rope_backward: _as_given,
-    ops.rope_table_backward: _scalars(lambda call: (call["interleaved"], call["offset"])),
+    ops.rope_table_backward: _only("interleaved", "offset"),
     ops.rotary_tables: _rotary_tables,
     ops.varlen_positions: _as_given,
+    ops.linear: _only("parts"),
+    ops.gemm: _only("alpha", "beta"),
+    ops.det_gemm: _only(),
+    ops.linear_weight_backward: _only(),
+    ops.attention: _attention,
+    ops.attention_varlen: _attention,
+    ops.prefix_shared_attention: _attention,
+    ops.attention_backward: _attention,
+    ops.attention_varlen_backward: _attention,
+    ops.prefix_shared_attention_backward: _attention,
+    ops.causal_softmax: _as_given,
+    ops.causal_softmax_backward: _as_given,
+    ops.embedding: _only(),
+    ops.embedding_backward: _only("padding_idx"),
+    ops.logp: _logp,
+    ops.logp_backward: _logp,
+    ops.linear_logp: _logp,
+    ops.linear_logp_backward: _logp,
 }
 
 

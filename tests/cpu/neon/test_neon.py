@@ -17,8 +17,8 @@ from cpu import native, test_instruction_sets, test_numbers
 
 pytestmark = pytest.mark.slow
 
-RANK, TENSORS, SCALARS = 8, 12, 8
-DTYPES = [None, torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64]
+RANK, TENSORS, SCALARS = 8, 16, 8
+DTYPES = [None, torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.bool]
 
 
 def memory_of(tensor):
