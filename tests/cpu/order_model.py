@@ -10,6 +10,10 @@ def constants(text):
     return [F(float.fromhex(word)) for word in text.split()]
 
 
+LOWEST = np.finfo(F).min
+LOG2E, LN2 = constants("0x1.715476p0 0x1.62e43p-1")
+
+
 def fma(a, b, c):
     """The product is exact in fp64. The sum is rounded to odd there, so it rounds once to fp32."""
     product = np.asarray(a, np.float64) * np.asarray(b, np.float64)
@@ -37,12 +41,12 @@ def sum_of(left, right):
     return left + right
 
 
-def column_sum(a, b=None):
-    """Sum a * b over the first axis."""
+def column_sum(a, b=None, count=8):
+    """Sum a * b over the first axis, in `count` parts."""
     b = np.ones_like(a) if b is None else b
     parts = []
-    for part in range(8):
-        begin, end = part * len(a) // 8, (part + 1) * len(a) // 8
+    for part in range(count):
+        begin, end = part * len(a) // count, (part + 1) * len(a) // count
         total = np.zeros(a.shape[1:], F)
         for first in range(begin, end, 256):
             leaf = np.zeros(a.shape[1:], F)
@@ -85,6 +89,28 @@ def exp2(x):
     n = nearest(x)
     terms = "1 0x1.62e42ap-1 0x1.ebf9c2p-3 0x1.c6b6dap-5 0x1.3ce8b6p-7 0x1.5bd9aap-10"
     return polynomial(x - n, terms) * power_of_two(n)
+
+
+def log(x):
+    m, n = np.frexp(x)
+    low = m < constants("0x1.6a09e6p-1")[0]
+    m, n = np.where(low, m + m, m), (n - low).astype(F)
+    s = (m - 1) / (m + 1)
+    z = s * s
+    series = polynomial(z, "0x1.555556p-1 0x1.99999ap-2 0x1.24924ap-2 0x1.c71c72p-3")
+    return np.where(x == 0, F(-np.inf), fma(n, LN2, fma(s * z, series, s + s)))
+
+
+def tanh(x):
+    z, size = x * x, np.abs(x)
+    terms = "-0x1.555532p-2 0x1.1106fap-3 -0x1.b8367cp-5 0x1.51ffcep-6 -0x1.753152p-8"
+    far = np.copysign(1 - 2 / (exp(size + size) + 1), x)
+    return np.where(size <= 0.625, fma(x * z, polynomial(z, terms), x), far)
+
+
+def largest(x):
+    """Along the last axis, ignoring NaN, and at least `LOWEST`."""
+    return np.fmax.reduce(x, axis=-1, keepdims=True, initial=LOWEST)
 
 
 def times_sigmoid(x, minus_u, x_times_slope):

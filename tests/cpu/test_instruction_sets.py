@@ -27,6 +27,10 @@ def large_results():
 
     x, y = random(2, 9, 150, 136), random(2, 150, 9, 136).transpose(1, 2)
     weight, table = random(136), random(2, 1, 150, 68, 2, 2)
+    rows, matrix, ids = random(130, 136), random(300, 136), torch.arange(2700) * 7 % 300
+    q, k, v = random(2, 4, 70, 24), random(2, 2, 130, 24), random(2, 2, 130, 24)
+    kept = torch.arange(130) >= torch.tensor([[0], [9]])
+    offsets = torch.tensor([[0, 1, 70], [0, 60, 130]])
     calls = [
         (kitchen.add_rms_norm, x, y, weight),
         (kitchen.layer_norm, y, weight, random(136)),
@@ -41,6 +45,23 @@ def large_results():
         (kitchen.rms_rope_split_half, x, y, table, weight),
         (kitchen.rotary, x, y, random(150, 40), random(150, 40)),
         (lambda positions: kitchen.rotary_tables(positions, 72), random(3000)),
+        (kitchen.linear, rows, matrix, random(300)),
+        (kitchen.linear, random(1, 520), random(1100, 520)),
+        (kitchen.gemm, random(3, 520), random(520, 1100)),
+        (kitchen.gemm, x[0, :, :40], y[0, :, :50].mT, random(50)),
+        (kitchen.det_gemm, rows, matrix.T),
+        (lambda *qkv: kitchen.attention(*qkv, key_padding_mask=kept, causal=True), q, k, v),
+        (kitchen.attention, random(1, 4, 1, 64), random(1, 2, 1500, 64), random(1, 2, 1500, 64)),
+        (
+            lambda *qkv: kitchen.attention_varlen(*qkv, *offsets, causal=True),
+            *(tensor[0].transpose(0, 1) for tensor in (q, k, v)),
+        ),
+        (kitchen.prefix_shared_attention, q[None], k[:1], v[:1], k[None], v[None]),
+        (kitchen.causal_softmax, x),
+        (lambda table: kitchen.embedding(ids, table), matrix),
+        (lambda logits: kitchen.logp(logits, ids.view(2, 9, 150) % 136, return_entropy=True), y),
+        (lambda logits: kitchen.logp(logits, ids[:1]), random(1, 150_000)),
+        (lambda *both: kitchen.linear_logp(*both, ids[:30]), random(30, 24), random(9001, 24)),
     ]
     for function, *inputs in calls:
         results = function(*inputs)

@@ -2,38 +2,17 @@
 
 import functools
 
-import numpy as np
 import pytest
 import torch
 
 import kitchen
 from cpu import order_model as model
+from cpu.bits import assert_same, rounded, tensors, wide
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy's, on overflow and NaN
     pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str),
 ]
-
-
-def tensors(dtype, *shapes, mean=0.0, spread=1.0):
-    generator = torch.Generator().manual_seed(0)
-    values = [torch.randn(shape, generator=generator) * spread + mean for shape in shapes]
-    return [value.to(dtype).requires_grad_() for value in values]
-
-
-def wide(tensor):
-    return tensor.detach().float().numpy()
-
-
-def rounded(array, dtype):
-    return wide(torch.from_numpy(array).to(dtype))
-
-
-def assert_same(result, expected):
-    found, expected = wide(result), rounded(np.ascontiguousarray(expected), result.dtype)
-    np.testing.assert_array_equal(found, expected.reshape(found.shape))
-    numbers = ~np.isnan(found)
-    assert (np.signbit(found) == np.signbit(expected.reshape(found.shape)))[numbers].all()
 
 
 ACTIVATIONS = {
