@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 
@@ -22,6 +24,32 @@ SMALL_T5 = {
     "num_heads": 4,
     "decoder_start_token_id": 0,
 }
+#: The ops of one forward pass through the small Llama.
+LLAMA_CALLS = {
+    "embedding": 1,
+    "rotary_tables": 1,
+    "rms_norm": 5,
+    "linear": 15,
+    "rotary": 2,
+    "attention": 2,
+    "swiglu": 2,
+}
+
+
+def error(found, expected):
+    return ((found.double() - expected).norm() / expected.norm()).item()
+
+
+def enable_checkpointing(model, **options):
+    with warnings.catch_warnings(action="ignore"):  # Its newer name is not in every release.
+        model.gradient_checkpointing_enable(options)
+
+
+@pytest.fixture
+def fresh_dynamo():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
 
 
 @pytest.fixture
@@ -33,6 +61,9 @@ def build():
         small, auto = SMALL, transformers.AutoModelForCausalLM
         if family == "t5":
             small, auto = SMALL_T5, transformers.AutoModelForSeq2SeqLM
+        if family == "gpt2":
+            small = {name: value for name, value in SMALL.items() if "key_value" not in name}
+            small |= dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
         model = auto.from_config(transformers.AutoConfig.for_model(family, **small | options))
         generator = torch.Generator().manual_seed(1)
         with torch.no_grad():

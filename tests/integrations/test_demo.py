@@ -1,5 +1,6 @@
 """`kitchen demo`, against a hub on the loopback interface or none at all."""
 
+import dataclasses
 import http.server
 import json
 import socket
@@ -9,6 +10,7 @@ import time
 
 import pytest
 
+from integrations.conftest import LLAMA_CALLS
 from kitchen.cli import main
 from kitchen.integrations import demo
 from kitchen.testing import benchmark
@@ -49,7 +51,8 @@ def test_without_a_network_a_small_model_stands_in(capsys, monkeypatch):
     out, err = capsys.readouterr()
     assert "the hub cannot be reached" in err
     assert "> [bold]Hi\\x1b[2J" in out
-    parts = ["reference", "random weights", "Replaced 17 modules", "swiglu", "tokens/s", "Target:"]
+    parts = ["reference", "random weights", "Replaced 50 modules, bound to portable", "swiglu"]
+    parts += ["tokens/s", "stock", "patched", "0 of 3", "Target:"]
     for part in parts:
         assert part in out
         out = out[out.index(part) :]
@@ -80,12 +83,30 @@ def test_json_for_a_model_in_a_folder(build, tmp_path, capsys):
     assert result["format_version"] == 1 and result["notice"] is None
     assert result["answer"] == demo.load(str(tmp_path / "model")).answer("w7", 3) != ""
     calls = {row["op"]: row["calls"] for row in result["trace"]}
-    assert calls == {"rms_norm": 15, "rotary": 6, "swiglu": 6}
-    assert len(result["patch"]["replaced"]) == 9
-    assert min(result["tokens_per_second"].values()) > 0
+    assert calls == {op: 3 * count for op, count in LLAMA_CALLS.items()}
+    assert len(result["patch"]["replaced"]) == 28 and result["refusal"] is None
+    stock, patched = result["decode_and_prefill"].values()
+    assert patched["differing"] == patched["largest_difference"] == 0
+    assert 0 <= stock["largest_difference"] < 1e-4
+    assert min(run[speed] for run in (stock, patched) for speed in ("decode", "prefill")) > 0
 
     assert main([*command, "--tokens", "99999"]) == 2
     assert "takes at most 2048" in capsys.readouterr().err
+
+
+def test_a_model_that_portable_mode_refuses_is_patched_without_it(build, monkeypatch, capsys):
+    chat = dataclasses.replace(demo.small_random_chat(), model=build(hidden_act="mish"))
+    monkeypatch.setattr(demo, "load", lambda name: chat)
+    assert main(QUICK) == 0
+    out = capsys.readouterr().out
+    assert "portable mode was refused" in out and "`mish`" in out and "bound to" not in out
+
+
+def test_the_comparison_sees_a_difference_between_decode_and_prefill():
+    chat = demo.small_random_chat()
+    chat.model.lm_head.register_forward_hook(lambda _, x, logits: logits * logits.shape[1])
+    for run in demo.compare(chat, "Hi", 4, "portable", lambda form: None).values():
+        assert run.differing == run.tokens == 4 and run.largest_difference > 0.1
 
 
 def test_a_mistyped_name_is_a_usage_error(hub_at, capsys):

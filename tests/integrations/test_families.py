@@ -7,11 +7,12 @@ import pytest
 import torch
 
 import kitchen
+from integrations.conftest import error
 
 LLAMA = {"rms_norm": 5, "rotary": 2, "swiglu": 2}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "experts_implementation": "eager"}
 
-# The family, its options, and the calls of one forward pass through two layers.
+# The family, its options, and its norms, RoPE and MLPs in one forward pass through two layers.
 FAMILIES = {
     "llama": ("llama", {}, LLAMA),
     "llama-biased": ("llama", {"mlp_bias": True, "rms_norm_eps": 0.03}, LLAMA),
@@ -34,8 +35,17 @@ FAMILIES = {
 }
 
 
-def error(found, expected):
-    return ((found.double() - expected).norm() / expected.norm()).item()
+def assert_calls(calls, model, name):
+    """Besides the family's own ops, every linear, embedding and attention must be Kitchen's."""
+    counts = Counter(call.op for call in calls)
+    kinds = Counter(type(module).__name__ for module in model.modules())
+    # The loss sums with one more product.
+    assert counts.pop("linear") == kinds["Linear"] + kinds["Conv1D"] + counts["logp"]
+    assert counts.pop("logp", 0) == ("t5" not in name)
+    assert counts.pop("embedding") == {"gpt2": 2, "t5": 4, "flan-t5": 4}.get(name, 1)
+    assert counts.pop("attention", 0) == (0 if name in ("t5", "flan-t5", "gpt-oss") else 2)
+    assert counts.pop("rotary_tables", 0) == ("rotary" in counts)
+    assert counts == FAMILIES[name][2]
 
 
 def step(model, ids):
@@ -47,14 +57,14 @@ def step(model, ids):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_and_gradients_agree_with_float64(name, build, ids):
-    family, options, expected_calls = FAMILIES[name]
+    family, options, _ = FAMILIES[name]
     model = build(family, **options)
     expected_logits, expected_gradients = step(copy.deepcopy(model).double(), ids)
 
     kitchen.patch(model)
     with kitchen.trace() as calls, torch.no_grad():
         model(ids, labels=ids)
-    assert Counter(call.op for call in calls) == expected_calls
+    assert_calls(calls, model, name)
 
     with kitchen.trace() as calls:
         logits, gradients = step(model, ids)
@@ -63,6 +73,23 @@ def test_logits_and_gradients_agree_with_float64(name, build, ids):
     assert gradients.keys() == expected_gradients.keys()
     for key, gradient in gradients.items():
         assert error(gradient, expected_gradients[key]) < 1e-4, key
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_deterministic_mode_agrees_with_float64_or_refuses(name, build, ids):
+    family, options, _ = FAMILIES[name]
+    model = build(family, **options)
+    if name in ("gemma2", "t5", "flan-t5", "mixtral", "gpt-oss"):
+        with pytest.raises(kitchen.NoKernelError, match="cannot cover"):
+            kitchen.patch(model, deterministic="portable")
+        return
+    expected = copy.deepcopy(model).double()(ids[:1, 2:]).logits[0]
+    kitchen.patch(model, deterministic="portable")
+    mask = torch.ones_like(ids)
+    mask[0, :2] = 0
+    padded = model(ids, attention_mask=mask).logits[0, 2:]
+    assert torch.equal(padded, model(ids[:1, 2:]).logits[0])
+    assert error(padded, expected) < 1e-5
 
 
 def output_dtypes(model, ids):
@@ -98,7 +125,7 @@ def test_low_precision_keeps_every_dtype_and_the_stock_accuracy(name, setting, b
         stock_logits, stock_dtypes = output_dtypes(stock, ids)
         with kitchen.trace() as calls:
             logits, dtypes = output_dtypes(patched, ids)
-    assert Counter(call.op for call in calls) == FAMILIES[name][2]
+    assert_calls(calls, patched, name)
     assert dtypes == stock_dtypes
     assert error(logits, exact) < 1.5 * error(stock_logits, exact)
 
@@ -143,4 +170,6 @@ def test_smollm2_gives_the_stock_answer():
     assert "Paris" in stock
     counts = Counter(call.op for call in calls)
     steps = counts["rotary"] // 30
-    assert counts == {"rms_norm": 61 * steps, "rotary": 30 * steps, "swiglu": 30 * steps}
+    each_step = {"embedding": 1, "rotary_tables": 1, "rms_norm": 61, "linear": 211}
+    each_step |= dict.fromkeys(("rotary", "attention", "swiglu"), 30)
+    assert counts == {op: count * steps for op, count in each_step.items()}

@@ -8,7 +8,6 @@ import io
 import pickle
 import subprocess
 import sys
-import warnings
 import weakref
 from collections import Counter
 
@@ -17,8 +16,10 @@ import torch
 from torch import nn
 
 import kitchen
+from integrations.conftest import LLAMA_CALLS as CALLS
+from integrations.conftest import enable_checkpointing
 
-CALLS = {"rms_norm": 5, "rotary": 2, "swiglu": 2}
+ONE_LAYER = dict.fromkeys(CALLS, 1) | {"rms_norm": 3, "linear": 8}
 
 
 def run(model, ids):
@@ -38,11 +39,6 @@ def assert_stock(model, ids, expected):
     logits, calls = run(model, ids)
     assert not calls
     assert torch.equal(logits, expected)
-
-
-def enable_checkpointing(model, **options):
-    with warnings.catch_warnings(action="ignore"):  # Its newer name is not in every release.
-        model.gradient_checkpointing_enable(options)
 
 
 @pytest.fixture
@@ -67,13 +63,15 @@ def test_importing_kitchen_loads_neither_patching_nor_transformers():
 
 
 def test_only_the_instance_changes(build, model, ids, stock):
-    other = build()
+    other = type(model)(model.config).eval()  # The two share their config.
+    other.load_state_dict(model.state_dict())
     source = sys.modules[type(model).__module__]
     classes = {type(module) for module in model.modules()}
 
     def snapshot():
         return (
             dict(vars(source)),
+            copy.deepcopy(vars(model.config)),
             [dict(vars(each)) for each in classes],
             [(name, id(module), type(module)) for name, module in model.named_modules()],
             [(name, id(p), p._version) for name, p in model.state_dict(keep_vars=True).items()],
@@ -97,14 +95,15 @@ def test_patching_twice_is_harmless_and_unpatch_restores_everything(model, ids, 
     assert [set(vars(module)) for module in model.modules()] == attributes
 
 
-def test_probing_leaves_no_mark(model):
+@pytest.mark.parametrize("level", [None, "portable"])
+def test_probing_leaves_no_mark(level, model):
     fired = []
     for module in model.modules():
         module.register_forward_pre_hook(lambda *arguments: fired.append(arguments))
     random_state = torch.get_rng_state()
     hook = nn.modules.module.register_module_forward_hook(lambda *arguments: fired.append(1))
     with hook, kitchen.trace() as calls:
-        assert len(kitchen.patch(model).replaced) == 9
+        assert len(kitchen.patch(model, deterministic=level).replaced) == 28
     assert not fired and not calls
     assert torch.equal(torch.get_rng_state(), random_state)
     assert all(parameter.grad is None for parameter in model.parameters())
@@ -120,9 +119,9 @@ def test_probing_leaves_no_mark(model):
     ],
 )
 def test_the_callers_context_does_not_change_the_verdicts(context, model):
-    expected = kitchen.patch(model)
+    expected = kitchen.patch(model, deterministic=True)
     with context():
-        assert kitchen.patch(model) == expected
+        assert kitchen.patch(model, deterministic=True) == expected
 
 
 def test_a_model_is_patched_on_the_meta_device_and_loaded_later(build, model, ids, stock):
@@ -130,7 +129,7 @@ def test_a_model_is_patched_on_the_meta_device_and_loaded_later(build, model, id
         empty = build()
     kitchen.patch(empty)
     empty.load_state_dict(model.state_dict(), assign=True)
-    empty.model.rotary_emb = model.model.rotary_emb
+    empty.model.rotary_emb.inv_freq = model.model.rotary_emb.inv_freq
     assert_served(empty, ids, stock)
 
 
@@ -138,10 +137,10 @@ def test_a_model_of_eight_billion_parameters_needs_no_weights(build):
     widths = {"hidden_size": 4096, "intermediate_size": 12288, "head_dim": 128}
     with torch.device("meta"):
         model = build("qwen3", num_hidden_layers=36, num_attention_heads=32, **widths)
-    report = kitchen.patch(model)
+    report = kitchen.patch(model, deterministic="portable")
     ops = Counter(entry.detail.partition(",")[0] for entry in report.replaced)
-    assert ops == {"rms_norm": 145, "rotary": 36, "swiglu": 36}
-    assert len(str(report).splitlines()) < 12
+    assert [ops[op] for op in ("rms_norm", "rotary", "swiglu", "linear")] == [145, 36, 36, 253]
+    assert not report.left and len(str(report).splitlines()) < 16
 
 
 def test_save_pretrained_gives_a_stock_model(model, ids, stock, tmp_path):
@@ -191,7 +190,9 @@ def test_a_deleted_model_is_freed_at_once():
 def test_the_dtype_may_change_afterwards(model, ids):
     expected = run(copy.deepcopy(model).double(), ids)[0]
     kitchen.patch(model)
-    assert_served(model.double(), ids, expected)
+    logits, calls = run(model.double(), ids)
+    torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-5)
+    assert not calls["linear"] and not calls["attention"]  # No kernel takes fp64.
     logits, calls = run(model.bfloat16(), ids)
     assert logits.dtype == torch.bfloat16 and calls == CALLS
 
@@ -258,7 +259,8 @@ def test_adapters_and_hooks_on_projections_still_act(patch_first, model, ids, st
         kitchen.patch(model)
     logits, calls = run(model, ids)
     kitchen.unpatch(model)
-    assert calls == CALLS and not torch.allclose(logits, stock, atol=1e-3)
+    assert calls == CALLS | {"linear": 15 if patch_first else 17}
+    assert not torch.allclose(logits, stock, atol=1e-3)
     torch.testing.assert_close(logits, run(model, ids)[0], rtol=1e-4, atol=1e-5)
 
 
@@ -269,7 +271,7 @@ def test_later_changes_to_an_activation_or_an_epsilon_take_effect(model, ids):
     second.mlp.act_fn = nn.ReLU()
     model.model.norm.variance_epsilon = 0.5
     logits, calls = run(model, ids)
-    assert calls == {"rms_norm": 5, "rotary": 2, "silu": 1}
+    assert calls == Counter(CALLS | {"swiglu": 0, "silu": 1})
     kitchen.unpatch(model)
     torch.testing.assert_close(logits, run(model, ids)[0], rtol=1e-4, atol=1e-5)
 
@@ -317,13 +319,6 @@ def test_unpatch_reaches_under_a_foreign_wrapper_and_patch_leaves_it(model, ids,
     assert model.model.norm.forward is wrapper
 
 
-@pytest.fixture
-def fresh_dynamo():
-    torch.compiler.reset()
-    yield
-    torch.compiler.reset()
-
-
 @pytest.mark.usefixtures("fresh_dynamo")
 def test_compile_makes_one_graph_and_follows_patch_and_unpatch(build, ids):
     model = build("mistral", num_hidden_layers=1)
@@ -332,7 +327,7 @@ def test_compile_makes_one_graph_and_follows_patch_and_unpatch(build, ids):
     assert not run(compiled, ids)[1]
     kitchen.patch(model)
     logits, calls = run(compiled, ids)
-    assert calls == {"rms_norm": 3, "rotary": 1, "swiglu": 1}
+    assert calls == ONE_LAYER
     torch.testing.assert_close(logits, stock, rtol=1e-4, atol=1e-5)
     kitchen.unpatch(model)
     assert not run(compiled, ids)[1]
@@ -346,7 +341,7 @@ def test_a_graph_break_inside_attention_keeps_the_patch(build, ids):
     projection = model.model.layers[0].self_attn.qkv_proj
     projection.register_forward_hook(lambda *arguments: torch._dynamo.graph_break())
     logits, calls = run(torch.compile(model, backend="eager"), ids)
-    assert calls == {"rms_norm": 3, "rotary": 1, "swiglu": 1}
+    assert calls == ONE_LAYER | {"linear": 5}
     torch.testing.assert_close(logits, stock, rtol=1e-4, atol=1e-5)
 
 
@@ -395,6 +390,25 @@ def test_bad_arguments_change_nothing(model, ids, stock):
         with pytest.raises(TypeError, match=r"`model` must be a torch\.nn\.Module, but is str"):
             function("gpt2")
     assert_stock(model, ids, stock)
+
+
+def test_a_device_without_a_backend_runs_the_stock_code(build, ids):
+    """The references would be slower than that code."""
+    with torch.device("meta"):
+        model = build()
+    kitchen.patch(model)
+    ids = ids.to("meta")
+
+    def operators():
+        with torch.profiler.profile() as profile:
+            model(ids, labels=ids)
+        return [event.name for event in profile.events()]
+
+    patched = operators()
+    with kitchen.use("reference"):
+        assert "kitchen::linear" in operators()
+    kitchen.unpatch(model)
+    assert patched == operators()
 
 
 def test_a_forward_that_outlives_its_module_says_so():

@@ -27,7 +27,7 @@ def assert_replaced(module, detail):
         x = torch.randn(2, 3, WIDTH) * scale
         with kitchen.trace() as calls:
             found = module(x)
-        assert [call.op for call in calls] == [detail.partition(",")[0]]
+        assert detail.partition(",")[0] in [call.op for call in calls]
         expected = stock(x)
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-5 * expected.abs().max().item())
 
@@ -37,7 +37,8 @@ def assert_left(model, reason, name=""):
     report = kitchen.patch(model)
     assert name not in [entry.name for entry in report.replaced]
     assert reason in {entry.name: entry.detail for entry in report.left}[name]
-    assert "forward" not in vars(model.get_submodule(name))
+    if name or not report.replaced:  # A model that has changed gets a `forward` that checks it.
+        assert "forward" not in vars(model.get_submodule(name))
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
@@ -197,7 +198,7 @@ def test_an_accelerators_autocast_gives_the_stock_result_dtype():
     kitchen.patch(patched)
     torch.set_autocast_enabled("cuda", True)
     try:
-        with FakeTensorMode(), torch.no_grad():
+        with FakeTensorMode(), torch.no_grad(), kitchen.use("reference"):
             x = torch.empty(2, WIDTH, dtype=torch.float16, device="cuda")
             parameters = {name: x.new_empty(WIDTH) for name, _ in stock.named_parameters()}
             expected, found = (
@@ -206,6 +207,79 @@ def test_an_accelerators_autocast_gives_the_stock_result_dtype():
     finally:
         torch.set_autocast_enabled("cuda", False)
     assert found.dtype == expected.dtype == torch.float32
+
+
+# Linears and embeddings
+
+
+class Projection(nn.Module):
+    def __init__(self, *shape):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(shape))
+
+
+@pytest.mark.parametrize("width", [WIDTH, 70000])
+def test_linear_variants(width):
+    plain = with_forward(Projection, lambda self, x: x @ self.weight.T, width, WIDTH)
+    assert_replaced(plain, "linear")
+    transposed = with_forward(Projection, lambda self, x: x @ self.weight, WIDTH, width)
+    assert_replaced(transposed, "linear, transposed")
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (lambda self, x: F.linear(x, self.weight * 0.5, self.bias), "ordinary values"),
+        (lambda self, x: F.linear(x, self.weight), "ordinary values"),
+        (lambda self, x: F.linear(x, self.weight.detach(), self.bias), "gradients"),
+        (lambda self, x: F.linear(x, self.weight.sign(), self.bias), "`sign`"),
+        (lambda self, x: F.linear(x, self.weight, self.bias).float(), "bfloat16"),
+    ],
+)
+def test_linear_look_alikes(forward, reason):
+    assert_left(with_forward(nn.Linear, forward, WIDTH, 24), reason)
+
+
+def test_a_parametrized_linear_uses_its_current_weight():
+    assert_replaced(nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, 8)), "linear")
+
+
+def test_a_weight_of_another_class_keeps_its_own_product():
+    class Doubled(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs or {})
+            return result * 2 if func is F.linear else result
+
+    module, x = nn.Linear(WIDTH, 8), torch.randn(2, WIDTH)
+    kitchen.patch(module)
+    expected = F.linear(x, module.weight, module.bias) * 2
+    module.weight = nn.Parameter(module.weight.detach().as_subclass(Doubled))
+    assert torch.equal(module(x), expected)
+    with kitchen.deterministic(), pytest.raises(kitchen.NoKernelError, match="is a Doubled"):
+        module(x)
+    assert_left(module, "its weight is a Doubled")
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_an_embedding_keeps_its_padding_row_and_its_own_code(inside):
+    stock = nn.Embedding(9, 4, 2)
+    if inside:
+        shifted = lambda self, ids: 3 * nn.Embedding.forward(self, ids + 1)  # noqa: E731
+        stock = with_forward(nn.Embedding, shifted, 9, 4, 2)
+    patched, ids = copy.deepcopy(stock), torch.tensor([[1, 2, 5, 5]])
+    kitchen.patch(patched)
+    with kitchen.trace() as calls:
+        for module in (stock, patched):
+            module(ids).sum().backward()
+    assert [call.op for call in calls] == ["embedding", "embedding_backward"]
+    assert torch.equal(patched(ids), stock(ids))
+    assert torch.equal(patched.weight.grad, stock.weight.grad)
+
+
+@pytest.mark.parametrize("option", [{"max_norm": 1.0}, {"sparse": True}])
+def test_embeddings_with_other_options_are_left(option):
+    assert_left(nn.Embedding(9, 4, **option), next(iter(option)))
 
 
 # Gated MLPs
@@ -385,7 +459,10 @@ def test_rope_look_alikes(name, monkeypatch):
 
 
 def test_rope_is_left_where_the_tables_cannot_be_seen(build):
-    assert_left(build().model.layers[0], "tables was not found", "self_attn")
+    report = kitchen.patch(build().model.layers[0])
+    assert [(entry.name, "tables was not found" in entry.detail) for entry in report.left] == [
+        ("self_attn", True)
+    ]
 
 
 # Modules that agree with an op only at some sizes

@@ -49,10 +49,10 @@ def _run(arguments: argparse.Namespace) -> int:
     if printing:
         _print_answer(chat, prompt, answer)
 
-    with progress("decode", 2 * demo.TIMING_ROUNDS) as advance:
-        speed = demo.speed(chat, prompt, tokens, advance)
+    with progress("compare", 2 * demo.TIMING_ROUNDS) as advance:
+        forms = demo.compare(chat, prompt, tokens, None if answer.refusal else "portable", advance)
     if printing:
-        _print_speed(speed)
+        _print_agreement(forms)
 
     kernels = None
     if not arguments.no_bench:
@@ -73,7 +73,8 @@ def _run(arguments: argparse.Namespace) -> int:
                 "answer": answer.text,
                 "patch": dataclasses.asdict(answer.report),
                 "trace": [row._asdict() for row in answer.served],
-                "tokens_per_second": speed._asdict(),
+                "refusal": answer.refusal,
+                "decode_and_prefill": {form: run._asdict() for form, run in forms.items()},
                 "bench": None if kernels is None else kernels.as_json(),
             }
         )
@@ -100,7 +101,11 @@ def _print_answer(chat: demo.Chat, prompt: str, answer: demo.Answer) -> None:
     _heading(f"Model: {chat.name}, in {str(chat.model.dtype).removeprefix('torch.')}")
     out.print(Text(f"> {_printable(prompt)}", "cyan"))
     out.print(_printable(answer.text.strip()))
-    _heading("kitchen.patch(model)")
+    if answer.refusal:
+        _heading("kitchen.patch(model), since portable mode was refused")
+        out.print(Text(answer.refusal, "yellow"))
+    else:
+        _heading('kitchen.patch(model, deterministic="portable")')
     out.print(str(answer.report))
     _heading("Who served the answer")
     table = new_table("op", "backend", Column("calls", justify="right"))
@@ -109,12 +114,14 @@ def _print_answer(chat: demo.Chat, prompt: str, answer: demo.Answer) -> None:
     out.print(table)
 
 
-def _print_speed(speed: demo.Speed) -> None:
-    _heading("Decoding")
-    console().print(
-        f"stock {speed.stock:.1f} tokens/s, patched {speed.patched:.1f} tokens/s"
-        f" ({speed.patched / speed.stock:.2f}x). Linears and attention are PyTorch's in both."
-    )
+def _print_agreement(forms: dict[str, demo.Agreement]) -> None:
+    _heading("Log-probabilities of the same tokens, decoded and prefilled")
+    titles = ("differ", "by up to", "decode tokens/s", "prefill tokens/s")
+    table = new_table("model", *(Column(title, justify="right") for title in titles))
+    for form, run in forms.items():
+        differing, largest = f"{run.differing} of {run.tokens}", f"{run.largest_difference:.2g}"
+        table.add_row(form, differing, largest, f"{run.decode:.1f}", f"{run.prefill:.0f}")
+    console().print(table)
 
 
 def _printable(text: str) -> str:

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kitchen.dispatch.modes import Level
+from kitchen.dispatch.selection import NoKernelError
 from kitchen.dispatch.tracing import trace
 from kitchen.integrations.patching import Report, patch, unpatch
 
@@ -22,7 +24,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: Stock and patched runs take turns this often, so that both meet the same load.
 TIMING_ROUNDS = 2
 
-_TIMED_TOKENS = 24
+_COMPARED_TOKENS = 24
 _HUB_SECONDS = 5
 _PRINTABLE = [chr(code) for code in range(32, 127)]
 
@@ -45,10 +47,11 @@ class Chat:
     decode: Callable[[list[int]], str]
 
     def answer(self, prompt: str, tokens: int) -> str:
-        return self.decode(self.generate(prompt, tokens))
+        sequence = self.generate(prompt, tokens).sequences[0].tolist()
+        return self.decode(sequence[len(self.encode(prompt)) :])
 
-    def generate(self, prompt: str, tokens: int, **options: Any) -> list[int]:
-        """Return up to `tokens` new tokens, each the most likely one."""
+    def generate(self, prompt: str, tokens: int, **options: Any) -> Any:
+        """Add up to `tokens` tokens, each the most likely one, and return all that came of it."""
         ids = torch.tensor([self.encode(prompt)])
         context = getattr(self.model.config, "max_position_embeddings", None)
         if context and ids.shape[1] + tokens > context:
@@ -56,12 +59,9 @@ class Chat:
                 f"the prompt has {ids.shape[1]} tokens and {tokens} are to follow,"
                 f" but {self.name} takes at most {context}"
             )
-        mask = torch.ones_like(ids)
+        options |= {"attention_mask": torch.ones_like(ids), "return_dict_in_generate": True}
         with torch.inference_mode():
-            output = self.model.generate(
-                ids, attention_mask=mask, max_new_tokens=tokens, do_sample=False, **options
-            )
-        return output[0, ids.shape[1] :].tolist()
+            return self.model.generate(ids, max_new_tokens=tokens, do_sample=False, **options)
 
 
 class Served(NamedTuple):
@@ -71,16 +71,25 @@ class Served(NamedTuple):
 
 
 class Answer(NamedTuple):
+    """`refusal` says why the model is not in portable mode, if it is not."""
+
     text: str
     report: Report
     served: list[Served]
+    refusal: str | None
 
 
-class Speed(NamedTuple):
-    """Tokens per second in decoding, from the median time between two tokens."""
+class Agreement(NamedTuple):
+    """The log-probabilities of an answer's tokens, as they were decoded and in one prefill.
 
-    stock: float
-    patched: float
+    `decode` and `prefill` are tokens per second, the first from the median time between two.
+    """
+
+    tokens: int
+    differing: int
+    largest_difference: float
+    decode: float
+    prefill: float
 
 
 def _transformers() -> Any:
@@ -168,12 +177,22 @@ def small_random_chat() -> Chat:
 
 
 def answer(chat: Chat, prompt: str, tokens: int) -> Answer:
-    """Patch the model, and note which backend serves each op while it answers."""
-    report = patch(chat.model)
+    """Patch the model, and note which backend serves each op while it answers.
+
+    The mode is portable, unless the model or this installation cannot keep to that.
+    """
+    try:
+        return _answer(chat, prompt, tokens, "portable", None)
+    except NoKernelError as error:
+        return _answer(chat, prompt, tokens, None, str(error))
+
+
+def _answer(chat: Chat, prompt: str, tokens: int, level: Level, refusal: str | None) -> Answer:
+    report = patch(chat.model, deterministic=level)
     with trace() as calls:
         text = chat.answer(prompt, tokens)
     counts = Counter((call.op, call.backend) for call in calls)
-    return Answer(text, report, [Served(*key, count) for key, count in counts.items()])
+    return Answer(text, report, [Served(*key, count) for key, count in counts.items()], refusal)
 
 
 class _Clock:
@@ -189,16 +208,50 @@ class _Clock:
         pass
 
 
-def speed(chat: Chat, prompt: str, tokens: int, advance: Callable[[str], None]) -> Speed:
-    """Time decoding, stock and patched. `advance` is called `2 * TIMING_ROUNDS` times."""
-    tokens = min(max(tokens, 2), _TIMED_TOKENS)
-    intervals: dict[str, list[float]] = {"stock": [], "patched": []}
-    for _, form in itertools.product(range(TIMING_ROUNDS), intervals):
-        (patch if form == "patched" else unpatch)(chat.model)
-        clock = _Clock()
-        chat.generate(prompt, tokens, min_new_tokens=tokens, streamer=clock)
-        intervals[form] += [
-            later - earlier for earlier, later in itertools.pairwise(clock.times[1:])
-        ]
+def compare(
+    chat: Chat, prompt: str, tokens: int, level: Level, advance: Callable[[str], None]
+) -> dict[str, Agreement]:
+    """Decode an answer and then prefill it, "stock" and "patched".
+
+    `advance` is called `2 * TIMING_ROUNDS` times.
+    """
+    tokens = min(max(tokens, 2), _COMPARED_TOKENS)
+    runs: dict[str, list[Agreement]] = {"stock": [], "patched": []}
+    for _, form in itertools.product(range(TIMING_ROUNDS), runs):
+        if form == "patched":
+            patch(chat.model, deterministic=level)
+        else:
+            unpatch(chat.model)
+        runs[form].append(_decode_and_prefill(chat, prompt, tokens))
         advance(form)
-    return Speed(*(1 / statistics.median(times) for times in intervals.values()))
+    return {
+        form: found[0]._replace(
+            decode=max(run.decode for run in found), prefill=max(run.prefill for run in found)
+        )
+        for form, found in runs.items()
+    }
+
+
+def _decode_and_prefill(chat: Chat, prompt: str, tokens: int) -> Agreement:
+    clock = _Clock()
+    output = chat.generate(
+        prompt, tokens, min_new_tokens=tokens, streamer=clock, output_logits=True
+    )
+    read, chosen = output.sequences[:, :-1], output.sequences[0, -tokens:, None]
+    with torch.inference_mode():
+        chat.model(read[:, :1])  # In deterministic mode, the first call of a kind is checked.
+        start = time.perf_counter()
+        prefilled = chat.model(read).logits[0, -tokens:]
+        seconds = time.perf_counter() - start
+    first, second = (
+        logits.float().log_softmax(-1).gather(-1, chosen)
+        for logits in (torch.cat(output.logits), prefilled)
+    )
+    steps = [later - earlier for earlier, later in itertools.pairwise(clock.times[1:])]
+    return Agreement(
+        tokens=tokens,
+        differing=int((first != second).sum()),
+        largest_difference=float((first - second).abs().max()),
+        decode=1 / statistics.median(steps),
+        prefill=read.shape[1] / seconds,
+    )

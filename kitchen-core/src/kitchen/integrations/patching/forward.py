@@ -7,10 +7,16 @@ import weakref
 from types import CodeType, MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from kitchen.dispatch.modes import Level
-from kitchen.integrations.patching.recogniser import Function, Replacement, UnconfirmedError
+from kitchen.dispatch.modes import Block, Level, deterministic, state
+from kitchen.integrations.patching.mode import is_served
+from kitchen.integrations.patching.recogniser import (
+    Attribute,
+    Function,
+    Replacement,
+    UnconfirmedError,
+)
 
 _HANDLE = "_kitchen_forward"
 # accelerate puts its wrapper in `forward`, and keeps what the wrapper calls in `_old_forward`.
@@ -27,11 +33,17 @@ class Recipe:
         self, owner: type[nn.Module], replacements: tuple[Replacement, ...], level: Level
     ) -> None:
         self._arguments = (owner, replacements, level)
-        function: Function = owner.forward
+        self.stock: Function = owner.forward
+        self.clauses = deterministic(level).clauses
+        self.ops = tuple(op for replacement in replacements for op in replacement.ops)
+        self.attributes = {
+            name: kind(level) for each in replacements for name, kind in each.attributes.items()
+        }
+        function = self.stock
         parameters = list(inspect.signature(function).parameters)
         self.first_parameter = parameters[1] if len(parameters) > 1 else None
         for replacement in replacements:
-            function = replacement.build(function, level)
+            function = replacement.build(function)
         self.function = function
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,6 +74,14 @@ class Forward:
             )
         if not args and recipe.first_parameter in kwargs:  # A replacement has its own name for it.
             args = (kwargs.pop(recipe.first_parameter),)
+        if recipe.clauses:
+            if recipe.clauses not in state.mode:  # Only the outermost module has to enter it.
+                with Block(recipe.clauses):
+                    return recipe.function(module, *args, **kwargs)
+        elif recipe.ops and args and not state.mode:
+            first = args[0]
+            if isinstance(first, Tensor) and not is_served(recipe.ops, first.device):
+                return recipe.stock(module, *args, **kwargs)
         return recipe.function(module, *args, **kwargs)
 
     @property
@@ -76,9 +96,9 @@ class Forward:
     def __getstate__(self) -> tuple[nn.Module | None, Recipe]:
         return self.module(), self.recipe
 
-    def __setstate__(self, state: tuple[nn.Module, Recipe]) -> None:
-        self.module = weakref.ref(state[0])
-        self.recipe = state[1]
+    def __setstate__(self, saved: tuple[nn.Module, Recipe]) -> None:
+        self.module = weakref.ref(saved[0])
+        self.recipe = saved[1]
 
 
 def _stock(module: Any) -> MethodType:
@@ -87,27 +107,31 @@ def _stock(module: Any) -> MethodType:
 
 def free_slot(module: nn.Module) -> str:
     """Return the attribute that holds the module's own `forward`. Raise if someone replaced it."""
-    state = vars(module)
-    slot = "_old_forward" if "_old_forward" in state else "forward"
-    if slot in state and not isinstance(state[slot], Forward) and state[slot] != _stock(module):
+    own = vars(module)
+    slot = "_old_forward" if "_old_forward" in own else "forward"
+    if slot in own and not isinstance(own[slot], Forward) and own[slot] != _stock(module):
         raise UnconfirmedError("something else has replaced its forward")
     return slot
 
 
 def install(module: nn.Module, recipe: Recipe) -> None:
-    state = vars(module)
-    state[free_slot(module)] = state[_HANDLE] = Forward(module, recipe)
+    own = vars(module)
+    own[free_slot(module)] = own[_HANDLE] = Forward(module, recipe)
+    own.update(recipe.attributes)
 
 
 def remove(module: nn.Module) -> None:
-    state = vars(module)
-    forward = state.pop(_HANDLE, None)
+    own = vars(module)
+    forward = own.pop(_HANDLE, None)
     if forward is None:
         return
-    if state.get("forward") is forward:
-        del state["forward"]
-    if state.get("_old_forward") is forward:
-        state["_old_forward"] = _stock(module)
+    for name in forward.recipe.attributes:
+        if isinstance(own.get(name), Attribute):
+            del own[name]
+    if own.get("forward") is forward:
+        del own["forward"]
+    if own.get("_old_forward") is forward:
+        own["_old_forward"] = _stock(module)
     # A wrapper that we cannot see into may still call it. A shallow copy's is not ours to change.
     if forward.module() is module:
         forward.recipe = Recipe(type(module), (), None)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -10,7 +12,10 @@ import torch
 from torch import nn
 
 from kitchen.dispatch.modes import Level
-from kitchen.integrations.patching import forward
+from kitchen.integrations.patching import forward, mode
+from kitchen.integrations.patching.coverage.entrance import Entrance
+from kitchen.integrations.patching.coverage.rehearsal import rehearse
+from kitchen.integrations.patching.coverage.watch import refusal
 from kitchen.integrations.patching.probe import summary
 from kitchen.integrations.patching.recogniser import Replacement, Site, UnconfirmedError
 from kitchen.integrations.patching.recognisers import RECOGNISERS
@@ -27,44 +32,35 @@ class _Verdict(NamedTuple):
 
 
 def patch(model: nn.Module, *, deterministic: Level = None) -> Report:
-    """Run a model's norms, gated MLPs, activations and RoPE on Kitchen's ops, in place.
+    """Run a model on Kitchen's ops, in place: from its embeddings to its logits and its loss.
 
     A module is recognised by its structure, and replaced only if Kitchen's op agrees with it on a
-    probe with random parameters. Only this instance changes, and its classes, parameters and
-    state dict stay the same. Patching again starts afresh, with the new mode.
+    probe with random parameters. Only this instance changes, and its classes, config, parameters
+    and state dict stay the same. Patching again starts afresh, with the new mode.
 
     Args:
         model: Any module, on any device. It is neither run nor are its weights read.
-        deterministic: "invariant" (or True) or "portable" binds that mode to the replaced ops,
-            forward and backward. Linears and attention remain PyTorch's, and are not covered.
+        deterministic: "invariant" (or True) or "portable" binds that mode to the model, forward
+            and backward. Its logits are then fp32, and its positions do not count padding.
 
     Returns:
         What was replaced and what was left, with reasons. Print it.
+
+    Raises:
+        NoKernelError: If a mode is asked for, and a part of the model would not keep to it. The
+            message names each such part, and the model is unchanged.
     """
     _check_model(model)
     level = _level(deterministic)
     sites = _sites(model)
     # A new thread has none of the caller's autocast, inference mode, default device or tracers.
     with ThreadPoolExecutor(1, "kitchen-probe") as thread:
-        verdicts = thread.submit(_judge_all, sites).result()
-
+        recipes, report = thread.submit(_prepare, sites, level).result()
     unpatch(model)
-    recipes: dict[tuple[type[nn.Module], tuple[Replacement, ...]], forward.Recipe] = {}
-    absorbed: set[nn.Module] = set()
-    replaced: list[Entry] = []
-    left: list[Entry] = []
-    for name, (replacements, reasons) in verdicts.items():
-        module = sites[name].module
-        if replacements:
-            key = (type(module), replacements)
-            if key not in recipes:
-                recipes[key] = forward.Recipe(*key, level)
-            forward.install(module, recipes[key])
-            absorbed.update(module.get_submodule(c) for r in replacements for c in r.absorbed)
-        if module not in absorbed:
-            replaced += [Entry(name, type(module).__name__, r.description) for r in replacements]
-            left += [Entry(name, type(module).__name__, reason) for reason in reasons]
-    return Report(tuple(replaced), tuple(left), str(level) if level else None)
+    mode.forget_backends()
+    for name, recipe in recipes.items():
+        forward.install(sites[name].module, recipe)
+    return report
 
 
 def unpatch(model: nn.Module) -> None:
@@ -99,15 +95,64 @@ def _sites(model: nn.Module) -> dict[str, Site]:
     return sites
 
 
-def _judge_all(sites: dict[str, Site]) -> dict[str, _Verdict]:
+def _prepare(sites: dict[str, Site], level: Level) -> tuple[dict[str, forward.Recipe], Report]:
     # The stock code may warn about a probe's odd dtypes, which the user never passed.
     with remembering(), warnings.catch_warnings(action="ignore"):
-        return {name: _judge(site) for name, site in sites.items()}
+        verdicts = {name: _judge(site) for name, site in sites.items()}
+        recipes, report = _recipes(sites, verdicts, level), _report(sites, verdicts, level)
+        model = sites[""].module
+        if level and (findings := rehearse(model, recipes, level)):
+            reasons = {entry.name: entry.detail for entry in report.left}
+            raise refusal(model, str(level), findings, reasons)
+    return recipes, report
+
+
+def _recipes(
+    sites: dict[str, Site], verdicts: dict[str, _Verdict], level: Level
+) -> dict[str, forward.Recipe]:
+    share: Callable[..., forward.Recipe] = functools.cache(forward.Recipe)
+    changes = bool(level) or any(verdict.replacements for verdict in verdicts.values())
+    recipes = {}
+    for name, (replacements, _) in verdicts.items():
+        module = sites[name].module
+        # A wrapper's `generate` calls the transformers model inside it, and not the wrapper.
+        if changes and (not name or hasattr(type(module), "main_input_name")) and _is_ours(module):
+            replacements = (*replacements, Entrance())
+        if replacements:
+            recipes[name] = share(type(module), replacements, level)
+    return recipes
+
+
+def _is_ours(module: nn.Module) -> bool:
+    """Has the module a `forward` that we may replace?"""
+    if isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward:
+        return False
+    try:
+        return bool(forward.free_slot(module))
+    except UnconfirmedError:
+        return False
+
+
+def _report(sites: dict[str, Site], verdicts: dict[str, _Verdict], level: Level) -> Report:
+    absorbed: set[nn.Module] = set()
+    replaced: list[Entry] = []
+    left: list[Entry] = []
+    for name, (replacements, reasons) in verdicts.items():
+        module = sites[name].module
+        absorbed.update(module.get_submodule(c) for r in replacements for c in r.absorbed)
+        if module not in absorbed:
+            if detail := "; ".join(r.description for r in replacements if r.description):
+                replaced.append(Entry(name, type(module).__name__, detail))
+            if reasons:
+                left.append(Entry(name, type(module).__name__, "; ".join(reasons)))
+    return Report(tuple(replaced), tuple(left), str(level) if level else None)
 
 
 def _judge(site: Site) -> _Verdict:
     if isinstance(site.module, torch.jit.ScriptModule):
         return _Verdict((), ("it is compiled by TorchScript",))
+    if type(site.module).forward.__module__.startswith("kitchen.nn."):
+        return _Verdict((), ("it calls Kitchen already",))
     replacements, reasons = [], []
     for recognise in RECOGNISERS:
         try:

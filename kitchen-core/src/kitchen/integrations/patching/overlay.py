@@ -30,6 +30,12 @@ def globals_read(function: Function) -> dict[str, Any]:
     return {name: inner.__globals__[name] for name in names if name in inner.__globals__}
 
 
+def names_used(function: Function) -> tuple[str, ...]:
+    """Return the globals and attributes that a function names, looking through its decorators."""
+    inner = inspect.unwrap(function)
+    return inner.__code__.co_names if inspect.isfunction(inner) else ()
+
+
 def overlaid(function: Function, names: Mapping[str, Any]) -> Function:
     """Return a copy of the function, and of its decorators, in which `names` hide the globals."""
     if not isinstance(function, FunctionType):

@@ -36,7 +36,9 @@ _SMOOTH = frozenset(
     """.split()  # noqa: SIM905
 )
 # These run, but only a replacement that lists them in its `operators` can be confirmed.
-_CLAMPS = frozenset({"clamp", "clamp_min", "clamp_max"})
+_ACCOUNTABLE = frozenset(
+    {"clamp", "clamp_min", "clamp_max", "mm", "addmm", "bmm", "mv", "_softmax", "cos", "sin"}
+)
 _SIZES = frozenset({"shape", "size", "numel", "len"})
 
 # In units of the coarsest dtype's epsilon. The exact and the tanh GELU are 1000 apart in fp32.
@@ -140,7 +142,7 @@ class Probe:
         """Return the first candidate that agrees in all trials, or say how the nearest failed."""
         furthest, reason = -1, f"it is not built like {ops}"
         for candidate in candidates:
-            passed, difference = self._compare(candidate.build(self._stock, None))
+            passed, difference = self._compare(candidate.build(self._stock))
             if difference is not None:
                 failure = f"it differs from {ops} {difference}"
             elif unexplained := self._operators - _SMOOTH - candidate.operators:
@@ -271,9 +273,9 @@ class _Vocabulary(TorchDispatchMode):
             raise UnconfirmedError("it draws random numbers")
         if torch.Tag.data_dependent_output in func.tags:
             raise UnconfirmedError("it reads a tensor's value, and may branch on it")
-        if not func.is_view:
+        if not func.is_view and torch.Tag.inplace_view not in func.tags:
             name = func.overloadpacket.__name__.removesuffix("_")
-            if name not in _SMOOTH and name not in _CLAMPS:
+            if name not in _SMOOTH and name not in _ACCOUNTABLE:
                 raise UnconfirmedError(_foreign(name))
             self._seen.add(name)
         return func(*args, **(kwargs or {}))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from kitchen.dispatch.modes import Level, deterministic
+from kitchen.dispatch.modes import Level
 
 Function = Callable[..., Any]
 
@@ -27,7 +27,12 @@ class Replacement(abc.ABC):
     @property
     @abc.abstractmethod
     def description(self) -> str:
-        """The op and its options, for the report."""
+        """The op and its options, for the report. Empty for what only serves other modules."""
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        """The ops that it calls. On a device with no kernel for any, the stock code runs."""
+        return ()
 
     @property
     def absorbed(self) -> tuple[str, ...]:
@@ -39,12 +44,27 @@ class Replacement(abc.ABC):
         """The PyTorch operators, beyond smooth arithmetic, that this one accounts for."""
         return frozenset()
 
-    @abc.abstractmethod
-    def build(self, stock: Function, level: Level) -> Function:
-        """Return the function to call in place of `stock`, with its ops bound to `level`.
+    @property
+    def attributes(self) -> dict[str, type[Attribute]]:
+        """What the instance gets besides its `forward`."""
+        return {}
+
+    def build(self, stock: Function) -> Function:
+        """Return the function to call in place of `stock`.
 
         It must look parameters and children up on each call, since users swap them.
         """
+        return stock
+
+
+class Attribute(abc.ABC):
+    """A function that transformers looks up on an instance, and may call outside `forward`."""
+
+    def __init__(self, level: Level) -> None:
+        self.level = level
+
+    @abc.abstractmethod
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class Site(NamedTuple):
@@ -57,8 +77,3 @@ class Site(NamedTuple):
 #: Returns None for a module of another kind, and raises `UnconfirmedError` for a look-alike. It
 #: must not change the module or run it: that is what stand-ins are for.
 Recogniser = Callable[[Site], Replacement | None]
-
-
-def bound(op: Function, level: Level) -> Function:
-    """Return `op` in a deterministic mode. The op hands the mode on to its backward pass."""
-    return deterministic(level)(op) if level else op

@@ -52,7 +52,7 @@ class Report:
                 lines.append(f"  {len(names):4}  {kind:{width}}  {detail}")
                 # Where a class has several fates, its name does not say which modules are meant.
                 if sum(other == kind for rows in sections.values() for other, _ in rows) > 1:
-                    lines.append(f"  {'':4}  {'':{width}}  at {_some(names)}")
+                    lines.append(f"  {'':4}  {'':{width}}  at {some(names)}")
         return "\n".join(lines)
 
 
@@ -67,6 +67,6 @@ def _groups(entries: Iterable[Entry]) -> dict[tuple[str, str], list[str]]:
     return groups
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     more = len(names) - _MAX_NAMES
     return ", ".join(names[:_MAX_NAMES]) + (f" and {more} more" if more > 0 else "")

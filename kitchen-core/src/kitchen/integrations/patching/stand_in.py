@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,9 @@ from kitchen.integrations.patching.recogniser import UnconfirmedError
 
 # Matrices belong to projections, for which `Opaque` stands in. This keeps a probe cheap.
 _MAX_ELEMENTS = 1 << 20
-_MACHINERY = frozenset({*vars(nn.Module()), *INSTANCE_ATTRIBUTES, "_compiled_call_impl"})
+_MACHINERY = frozenset(
+    {*vars(nn.Module()), *INSTANCE_ATTRIBUTES, "_call_impl", "_compiled_call_impl"}
+)
 
 
 class Random:
@@ -50,17 +53,25 @@ def stand_in(
     *,
     training: bool = False,
     children: Mapping[str, nn.Module] | None = None,
+    sizes: Mapping[int, int] | None = None,
 ) -> nn.Module:
-    """Return a stand-in whose tensors have `dtype`. `children` replaces some of its children."""
+    """Return a stand-in whose tensors have `dtype`.
+
+    `children` replaces some of its children, and `sizes` some numbers in its shapes and settings.
+    """
+    smaller = sizes or {}
 
     def detached(name: str, value: Any) -> Any:
+        if type(value) is int:
+            return smaller.get(value, value)
         if not isinstance(value, Tensor):
             return copy.copy(value) if isinstance(value, list | dict | set) else value
         if nn.parameter.is_lazy(value):
             raise UnconfirmedError(f"its `{name}` has no shape yet")
-        if value.numel() > _MAX_ELEMENTS:
+        shape = [smaller.get(size, size) for size in value.shape]
+        if math.prod(shape) > _MAX_ELEMENTS:
             raise UnconfirmedError(f"it holds the large tensor `{name}` itself")
-        fresh = random(value.shape, dtype)
+        fresh = random(shape, dtype)
         return nn.Parameter(fresh) if isinstance(value, nn.Parameter) else fresh
 
     # Writing to the dictionaries avoids registration hooks, and a patched `register_parameter`.

@@ -4,11 +4,29 @@ Each is asked about every module. If several confirm one, each builds on the one
 """
 
 from kitchen.integrations.patching.recogniser import Recogniser
-from kitchen.integrations.patching.recognisers import activation, mlp, norm, rope
+from kitchen.integrations.patching.recognisers import (
+    activation,
+    attention,
+    embedding,
+    linear,
+    loss,
+    masks,
+    mlp,
+    norm,
+    rope,
+    tables,
+)
 
 RECOGNISERS: tuple[Recogniser, ...] = (
+    linear.recognise,
+    embedding.recognise,
     norm.recognise,
     activation.recognise,
     mlp.recognise,
+    tables.recognise,
     rope.recognise,
+    attention.recognise,
+    masks.recognise,
+    masks.recognise_generation,
+    loss.recognise,
 )

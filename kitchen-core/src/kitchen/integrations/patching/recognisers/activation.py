@@ -8,14 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from kitchen.dispatch.modes import Level
 from kitchen.integrations.patching.probe import FLOATS, Probe, Trial, check_forward, value_trials
 from kitchen.integrations.patching.recogniser import (
     Function,
     Replacement,
     Site,
     UnconfirmedError,
-    bound,
 )
 from kitchen.integrations.patching.stand_in import Random, own_tensors, stand_in
 from kitchen.integrations.patching.verdicts import remembered
@@ -35,8 +33,12 @@ class Activation(Replacement):
     def description(self) -> str:
         return {None: "silu", "none": "gelu", "tanh": "gelu, tanh"}[self.approximate]
 
-    def build(self, stock: Function, level: Level) -> Function:
-        activate = bound((gelu_op if self.approximate else silu_op).call, level)
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return ("gelu" if self.approximate else "silu",)
+
+    def build(self, stock: Function) -> Function:
+        activate = (gelu_op if self.approximate else silu_op).call
         options = (self.approximate,) if self.approximate else ()
 
         def forward(module: nn.Module, x: Tensor) -> Any:

@@ -15,10 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kitchen.dispatch.modes import Level
 from kitchen.integrations.patching.forward import free_slot
 from kitchen.integrations.patching.probe import FLOATS, Probe, Trial, check_forward, value_trials
-from kitchen.integrations.patching.recogniser import Function, Replacement, Site, bound
+from kitchen.integrations.patching.recogniser import Function, Replacement, Site
 from kitchen.integrations.patching.recognisers import activation, norm
 from kitchen.integrations.patching.stand_in import Opaque, Random, settings, stand_in
 from kitchen.integrations.patching.verdicts import remembered
@@ -61,8 +60,12 @@ class GatedMlp(Replacement):
     def operators(self) -> frozenset[str]:
         return frozenset({"clamp", "clamp_max"} if self.limit else ())
 
-    def build(self, stock: Function, level: Level) -> Function:
-        gated = bound((geglu_op if self.approximate else swiglu_op).call, level)
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return ("geglu" if self.approximate else "swiglu",)
+
+    def build(self, stock: Function) -> Function:
+        gated = (geglu_op if self.approximate else swiglu_op).call
         first, second = (*self.projections, "")[:2]
         gate_first, approximate, limit = self.gate_first, self.approximate, self.limit
         tail, cast_for, fused = self.tail, self.cast_for, self.fused

@@ -11,16 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from kitchen.dispatch.modes import Level
-from kitchen.dispatch.selection import NoKernelError
 from kitchen.integrations.patching.autocast import AcceleratorAutocast
+from kitchen.integrations.patching.mode import refuse_if_deterministic
 from kitchen.integrations.patching.probe import FLOATS, Probe, Trial, check_forward, value_trials
 from kitchen.integrations.patching.recogniser import (
     Function,
     Replacement,
     Site,
     UnconfirmedError,
-    bound,
 )
 from kitchen.integrations.patching.stand_in import Random, own_tensors, settings, stand_in
 from kitchen.integrations.patching.verdicts import remembered
@@ -53,8 +51,12 @@ class Norm(Replacement):
             return "layer_norm"
         return "rms_norm, weight_offset=1" if self.offset else "rms_norm"
 
-    def build(self, stock: Function, level: Level) -> Function:
-        norm = bound((layer_norm_op if self.centred else rms_norm_op).call, level)
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return ("layer_norm" if self.centred else "rms_norm",)
+
+    def build(self, stock: Function) -> Function:
+        norm = (layer_norm_op if self.centred else rms_norm_op).call
         centred, offset, weight_name, bias_name = self.centred, self.offset, self.weight, self.bias
         eps_source = self.eps
         plain, widened = dict(self.dtypes), dict(self.accelerator_autocast_dtypes)
@@ -67,11 +69,8 @@ class Norm(Replacement):
             dtypes = widened if autocast_matters and _in_accelerator_autocast(x) else plain
             wanted = dtypes.get((dtype, dtype if weight is None else weight.dtype))
             if wanted is None:
-                if level:
-                    raise NoKernelError(
-                        f"{type(module).__name__} has no {level} form for an input of {dtype}"
-                        + ("" if weight is None else f" with a weight of {weight.dtype}")
-                    )
+                beside = "" if weight is None else f" with a weight of {weight.dtype}"
+                refuse_if_deterministic(module, f"it got an input of {dtype}{beside}")
                 return stock(module, x)
             eps = getattr(module, eps_source) if isinstance(eps_source, str) else eps_source
             if eps is None:  # As in torch.nn.RMSNorm.

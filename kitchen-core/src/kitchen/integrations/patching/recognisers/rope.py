@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kitchen.dispatch.modes import Level
 from kitchen.integrations.patching.overlay import globals_read, overlaid
 from kitchen.integrations.patching.probe import FLOATS, Probe, Trial, check_no_size_branches
 from kitchen.integrations.patching.recogniser import (
@@ -24,9 +23,8 @@ from kitchen.integrations.patching.recogniser import (
     Replacement,
     Site,
     UnconfirmedError,
-    bound,
 )
-from kitchen.integrations.patching.recognisers.tables import Layout, layouts
+from kitchen.integrations.patching.recognisers.layouts import Layout, layouts
 from kitchen.integrations.patching.stand_in import Random
 from kitchen.integrations.patching.verdicts import remembered
 from kitchen.ops.rope import rotary_op
@@ -57,8 +55,8 @@ class Rotation(Replacement):
     def description(self) -> str:
         return "rotary, interleaved" if self.interleaved else "rotary"
 
-    def build(self, stock: Function, level: Level) -> Function:
-        rotary = bound(rotary_op.call, level)
+    def build(self, stock: Function) -> Function:
+        rotary = rotary_op.call
         names = tuple(_parameters(stock))
         count = names.index("cos")
         interleaved, trailing, usual_axis = self.interleaved, self.trailing, self.axis
@@ -104,9 +102,13 @@ class Rope(Replacement):
     def description(self) -> str:
         return f"{self.rotation.description}, in place of {self.name}"
 
-    def build(self, stock: Function, level: Level) -> Function:
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return ("rotary",)
+
+    def build(self, stock: Function) -> Function:
         function = _unboxed(globals_read(stock)[self.name])
-        return overlaid(stock, {self.name: self.rotation.build(function, level)})
+        return overlaid(stock, {self.name: self.rotation.build(function)})
 
 
 def recognise(site: Site) -> Rope | None:

@@ -1,0 +1,90 @@
+"""Watches the first call of each kind that a patched model gets in deterministic mode.
+
+A rehearsal cannot know the real arguments, dropout in training, an adapter that is added later, or
+a `with` block round a model that was patched without a mode.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
+from torch.utils.weak import WeakIdKeyDictionary
+
+from kitchen.dispatch import modes
+from kitchen.dispatch.kernel import Guarantee
+from kitchen.integrations.patching.coverage.watch import Watch, refusal
+from kitchen.integrations.patching.mode import is_deterministic
+from kitchen.integrations.patching.recogniser import Function, Replacement
+
+
+class _Thread(threading.local):
+    inside = False
+
+
+_thread = _Thread()
+
+
+class _Passed:
+    """The kinds of call that have passed, for as long as a model has the same modules."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.kinds: set[Hashable] = set()
+        self._tables = [module._modules for module in model.modules() if module._modules]
+        self._children = self._list_children()
+
+    def is_current(self) -> bool:
+        return self._children == self._list_children()
+
+    def _list_children(self) -> list[nn.Module | None]:
+        return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
+
+
+@dataclass(frozen=True)
+class Entrance(Replacement):
+    @property
+    def description(self) -> str:
+        return ""
+
+    def build(self, stock: Function) -> Function:
+        records = WeakIdKeyDictionary()
+
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or not is_deterministic() or _thread.inside:
+                return stock(module, *args, **kwargs)
+            passed = records.get(module)
+            if passed is None or not passed.is_current():
+                passed = records[module] = _Passed(module)
+            given = frozenset(name for name, value in kwargs.items() if value is not None)
+            kind = (modes.state.mode, module.training, len(args), given)
+            _thread.inside = True
+            try:
+                if kind in passed.kinds:
+                    return stock(module, *args, **kwargs)
+                result = _watched(stock, module, args, kwargs)
+            finally:
+                _thread.inside = False
+            passed.kinds.add(kind)
+            return result
+
+        return forward
+
+
+def _watched(function: Function, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    guarantee = modes.parse(modes.state.mode).guarantee
+    with Watch(model, guarantee is Guarantee.PORTABLE) as watch:
+        result = function(model, *args, **kwargs)
+    # What a hook computes on the side, for a log, is no concern of ours.
+    if findings := watch.reaching(result):
+        raise refusal(model, str(guarantee), findings, {})
+    return result
+
+
+def rehearsing() -> None:
+    """Leave the watching to the rehearsal, on its own thread."""
+    _thread.inside = True

@@ -1,0 +1,47 @@
+"""The PyTorch operators whose every result has the same bits at any shape and on any machine."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# These move, select or compare numbers.
+_EXACT = """
+    _unsafe_view _reshape_copy clone copy cat stack split_with_sizes_copy constant_pad_nd flip roll
+    repeat repeat_interleave index index_select index_copy gather embedding masked_select tril triu
+    where masked_fill masked_scatter index_fill fill zero lift_fresh_copy _local_scalar_dense
+    empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros
+    ones ones_like new_ones full full_like new_full scalar_tensor
+    slice_backward select_backward slice_scatter select_scatter threshold_backward
+    neg abs sign sgn relu clamp clamp_min clamp_max hardtanh hardtanh_backward minimum maximum
+    amax amin max min argmax argmin floor ceil trunc round
+    eq ne lt le gt ge equal isnan isinf isposinf isneginf any all nonzero _assert_async
+"""
+# IEEE 754 fixes the result of one such operation. PyTorch's `sqrt` may come from a vendor library.
+_CORRECTLY_ROUNDED = "add sub rsub mul div _to_copy"
+_SAME_EVERYWHERE = frozenset((_EXACT + _CORRECTLY_ROUNDED).split())
+
+
+def objection(
+    operator: Any, args: Sequence[Any], kwargs: dict[str, Any], floats: bool, portable: bool
+) -> str | None:
+    """Return how to name a call whose bits may vary. `floats` says if it takes or gives any."""
+    name = operator.overloadpacket.__name__.removesuffix("_")
+    if torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name:
+        return f"random numbers (`{name}`)"
+    if operator.namespace == "kitchen" or not floats:
+        return None
+    if name == "index_put":
+        return "`index_put` that accumulates" if len(args) > 3 and args[3] else None
+    if operator.namespace != "aten" or name not in _SAME_EVERYWHERE:
+        return f"`{name}`"
+    if name in ("add", "sub", "rsub") and kwargs.get("alpha", [*args, 1][2]) != 1:
+        return f"`{name}` with `alpha`"  # Only some machines fuse the product with the sum.
+    if name == "div" and portable and not isinstance(args[1], Tensor):
+        # A GPU multiplies by the reciprocal, which is the same only for a power of two.
+        return None if abs(math.frexp(args[1])[0]) == 0.5 else "`div` by a Python number"
+    return None

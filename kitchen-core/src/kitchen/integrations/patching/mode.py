@@ -1,0 +1,65 @@
+"""What a patched module asks before it runs: is a guarantee wanted, and is there a kernel to gain?
+
+A mode that is bound to a model is entered by the outermost patched module. So it is the thread's
+mode by the time anything asks, and a `with` block means just the same.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from kitchen.dispatch import modes, registry
+from kitchen.dispatch.modes import state
+from kitchen.dispatch.selection import NoKernelError
+
+#: The dtypes that kernels take. Others would reach the reference, which is slower than stock code.
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+_CORE_BACKENDS = ("torch", "reference")
+
+
+def is_deterministic() -> bool:
+    return "deterministic=" in state.mode or _process_is_deterministic()
+
+
+def refuse_if_deterministic(module: object, reason: str) -> None:
+    """Call this before the stock code serves what Kitchen cannot."""
+    if is_deterministic():
+        raise NoKernelError(f"deterministic mode cannot cover {type(module).__name__}: {reason}")
+
+
+def is_served(ops: tuple[str, ...], device: torch.device) -> bool:
+    """Has an installed backend a kernel for one of these ops? Ask only outside all modes."""
+    return _is_served(ops, device)
+
+
+def forget_backends() -> None:
+    _is_served.cache_clear()
+
+
+@functools.cache
+def _is_served(ops: tuple[str, ...], device: torch.device) -> bool:
+    if _process_mode().guarantee or _process_mode().overrides:
+        return True
+    return any(
+        op.name in ops
+        for plugin in registry.plugins()
+        if plugin.name not in _CORE_BACKENDS and plugin.serves(device.type)
+        for op in plugin.table()
+    )
+
+
+@functools.cache
+def _process_mode() -> modes.Mode:
+    return modes.parse("")
+
+
+def _process_is_deterministic() -> bool:
+    return bool(_process_mode().guarantee)
+
+
+# What torch.compiler.assume_constant_result does, without the import of Dynamo that it costs.
+is_served._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_process_is_deterministic._dynamo_marked_constant = True  # type: ignore[attr-defined]
