@@ -87,7 +87,11 @@ def attention(
     empty = scores.isneginf().all(-1, keepdim=True)
     scores = scores.masked_fill(empty, 0)
     out = _selected_product(scores.softmax(-1), visible & ~empty, _for_each_query_head(v, q))
-    lse = scores.logsumexp(-1).masked_fill(empty.squeeze(-1), -math.inf) if return_lse else None
+    lse = None
+    if return_lse:
+        # An infinite score makes every weight NaN, and the backward pass learns that from the LSE.
+        lse = scores.logsumexp(-1)
+        lse = lse.masked_fill(lse.isposinf(), math.nan).masked_fill(empty.squeeze(-1), -math.inf)
     return out.to(out_dtype or q.dtype), lse
 
 
@@ -179,7 +183,7 @@ def attention_varlen(
         attention(*_as_batch(queries, q), *_as_batch(keys, k, v), *options)  # type: ignore[call-arg]
         for queries, keys in _sequences(cu_q_lens, cu_kv_lens)
     ]
-    return _packed(results)  # type: ignore[no-any-return]
+    return _packed(results)
 
 
 def attention_varlen_backward(
@@ -207,7 +211,7 @@ def attention_varlen_backward(
     for queries, keys in _sequences(cu_q_lens, cu_kv_lens):
         tensors = _as_batch(queries, grad, grad_lse, out, lse, q) + _as_batch(keys, k, v)
         results.append(attention_backward(*tensors, *options)[:3])  # type: ignore[call-arg]
-    return _packed(results)  # type: ignore[no-any-return]
+    return _packed(results)
 
 
 # A shared prefix
