@@ -250,6 +250,17 @@ def test_a_spec_with_the_wrong_layout_fails(monkeypatch):
     assert "must have the axis order" in failure.detail
 
 
+def test_a_product_that_takes_the_layout_of_its_input_fails(monkeypatch):
+    right = ops.linear.check
+
+    def like_x(x, *others):
+        return right(x, *others)._replace(strides=x.strides).dense()
+
+    monkeypatch.setattr(ops.linear, "check", like_x)
+    (failure,) = check("reference/linear/layout/small.fp32.transposed").failures
+    assert "must be row-major" in failure.detail
+
+
 def test_opcheck_finds_a_write_that_the_schema_lacks(vendor):
     vendor(Kernel(ops.silu, lambda x: right_silu(x.data.add_(1))))
     (failure,) = check("vendor/silu/opcheck").failures
@@ -288,6 +299,33 @@ def test_flops():
     with kitchen.trace() as calls:
         kitchen.apply_rope_(x, x[:, :, :2].clone(), torch.ones(4, 2, 2))
     assert samples_of(ops.rope_).flops(calls[0].call) == 3 * (192 + 96)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "options", "flops"),
+    [
+        (kitchen.linear, [(2, 3, 8), (5, 8)], {}, 2 * 6 * 5 * 8),
+        (kitchen.gemm, [(3, 8), (2, 8, 5)], {}, 2 * 6 * 5 * 8),
+        (kitchen.attention, [(2, 4, 3, 8), (2, 1, 5, 8), (2, 1, 5, 6)], {}, 2 * 8 * 15 * 14),
+        (kitchen.attention, [(1, 1, 3, 8), (1, 1, 5, 8), (1, 1, 5, 6)], {"causal": True}, 24 * 14),
+        (kitchen.attention, [(1, 1, 5, 8), (1, 1, 3, 8), (1, 1, 3, 6)], {"causal": True}, 12 * 14),
+    ],
+)
+def test_flops_of_products(function, shapes, options, flops):
+    with kitchen.trace() as calls:
+        function(*map(torch.ones, shapes), **options)
+    assert samples_of(calls[0].call.op).flops(calls[0].call) == flops
+
+
+def test_indices_follow_a_resized_axis_and_keep_their_holes():
+    vocabulary = Channels("vocabulary", 1000)
+    arguments = {
+        "logits": Input((60, vocabulary)),
+        "targets": Input((60,), torch.int64, below=vocabulary, holes=(3, -100)),
+    }
+    built = Sample("any", kitchen.logp, arguments).build(torch.float32, sizes={"vocabulary": 3})
+    assert set(built["targets"].tolist()) == {-100, 0, 1, 2}
+    assert (built["targets"] == -100).tolist() == [False, True, False] * 20
 
 
 def test_packed_inputs_are_views_of_one_buffer():

@@ -43,7 +43,7 @@ class Expected(NamedTuple):
             return torch.where(found == exact, 0.0, torch.inf)
         size, terms, slack = exact.abs(), self.terms, exact.new_zeros(())
         if isinstance(terms, Terms):
-            terms, slack = terms.sizes, finite(terms.slack)
+            slack, terms = finite(terms.slack), terms.sizes
         last_rounding = ulp(size + slack, self.dtype) / 2
         if terms is not None:
             size = torch.maximum(size, finite(terms))

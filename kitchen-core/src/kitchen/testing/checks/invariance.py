@@ -59,11 +59,6 @@ class _Baseline:
         run = execute(case, Memory(self._subject.device))
         records, tensors = promised(case, run, self._subject, _LEVEL)
         declined = [record for record in run.records if not self._subject.served(record)]
-        if (
-            len({self._subject.kernels[record.op].order for record in records}) > 1
-            and case.function
-        ):
-            return Finding(()), {}  # Two orders need not agree.
         return Finding(records or declined), tensors
 
     def alike(self, case: Case, of: str) -> Finding | None:
@@ -74,7 +69,10 @@ class _Baseline:
 
     def equivalent(self, other: Equivalent) -> Finding | None:
         case = Case("", "base", self._case.problem, wanted=other.gradients, function=other.function)
-        return self.alike(case, "in the sample's own call")
+        finding = self.alike(case, "in the sample's own call")
+        records = [*self._subject.run(self.case).forward, *(finding.records if finding else ())]
+        orders = {self._subject.kernels[r.op].order for r in records if self._subject.served(r)}
+        return None if len(orders) > 1 else finding  # Two orders need not agree.
 
     def rearranged(self, axis: Tokens, rows: Sequence[int]) -> Finding | None:
         problem = _take(self.case.problem, axis, rows)

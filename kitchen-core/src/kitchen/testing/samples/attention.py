@@ -23,8 +23,13 @@ _FP32, _BF16 = torch.float32, torch.bfloat16
 _BATCH = Tokens("batch", 2)
 _WIDTH, _VALUE_WIDTH = Channels("width", 16), Channels("value_width", 24)
 _FLAGS = ("dtypes", "required", "varied", "packed")
-_CAUSAL = {"causal": True}
-_EVERY_OPTION = {"causal": True, "window": 20, "softcap": 1.5, "scale": 0.4, "return_lse": True}
+_EVERY_OPTION: dict[str, Any] = {
+    "causal": True,
+    "window": 20,
+    "softcap": 1.5,
+    "scale": 0.4,
+    "return_lse": True,
+}
 
 
 def _parted(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -120,9 +125,9 @@ def _varied_attention() -> list[Sample]:
     tokens, keys, queries = Channels("tokens", 7), Channels("keys", 70), Tokens("queries", 5)
     added = Input((_BATCH, 2, queries, 19), holes=(4, -math.inf))
     kept = Input((_BATCH, keys), torch.bool, below=2, holes=(2, 1))
-    options = {**_CAUSAL, "key_padding_mask": kept, "return_lse": True}
+    options: dict[str, Any] = {"causal": True, "key_padding_mask": kept, "return_lse": True}
     return [
-        sample("small", (4, 2), tokens, tokens, _WIDTH, **_CAUSAL),
+        sample("small", (4, 2), tokens, tokens, _WIDTH, causal=True),
         sample("cached", (2, 1), 5, keys, 8, _VALUE_WIDTH, **options),
         sample("additive", (2, 2), queries, 19, 8, attn_mask=added),
     ]
@@ -139,35 +144,37 @@ def _attention_samples() -> list[Sample]:
     by_key = Input((1, 2, 1, 70), holes=(3, -math.inf))
     return [
         *_varied_attention(),
-        required("qwen3", (4, 1), 19, 19, 128, order=projected, **_CAUSAL),
-        required("qwen3_decode", (4, 1), 1, 203, 128, **_CAUSAL),
-        required("smollm2", (6, 2), 13, 13, 64, batch=_BATCH, order=projected, **_CAUSAL),
-        required("gpt2", (2, 2), 21, 21, 64, order=projected, packed=qkv, **_CAUSAL),
+        required("qwen3", (4, 1), 19, 19, 128, order=projected, causal=True),
+        required("qwen3_decode", (4, 1), 1, 203, 128, causal=True),
+        required("smollm2", (6, 2), 13, 13, 64, batch=_BATCH, order=projected, causal=True),
+        required("gpt2", (2, 2), 21, 21, 64, order=projected, packed=qkv, causal=True),
         required("encoder", (2, 2), Tokens("queries", 37), 77, 40),
-        required("prefill", (2, 1), 133, 133, **_CAUSAL),
-        required("chunk", (2, 1), 35, 150, **_CAUSAL),
+        required("prefill", (2, 1), 133, 133, causal=True),
+        required("chunk", (2, 1), 35, 150, causal=True),
         required("decode", (3, 3), 1, 517, batch=_BATCH, return_lse=True),
-        required("more_queries", (2, 1), 75, 9, return_lse=True, **_CAUSAL),
-        required("tail", (3, 1), 17, 67, 19, 5, **_CAUSAL),
-        required("latent", (2, 2), 5, 9, 192, 128, **_CAUSAL),
-        required("window", (2, 1), 70, 150, window=67, **_CAUSAL),
-        required("gemma", (2, 1), 9, 9, 256, spread=20.0, softcap=50.0, window=4, **_CAUSAL),
-        required("fp32_result", (2, 1), 9, 70, out_dtype=_FP32, dtypes=HALVES, **_CAUSAL),
+        required("more_queries", (2, 1), 75, 9, return_lse=True, causal=True),
+        required("tail", (3, 1), 17, 67, 19, 5, causal=True),
+        required("latent", (2, 2), 5, 9, 192, 128, causal=True),
+        required("window", (2, 1), 70, 150, window=67, causal=True),
+        required("gemma", (2, 1), 9, 9, 256, spread=20.0, softcap=50.0, window=4, causal=True),
+        required("fp32_result", (2, 1), 9, 70, out_dtype=_FP32, dtypes=HALVES, causal=True),
         required("boolean", (4, 2), 9, 70, batch=_BATCH, attn_mask=boolean),
         # On the left, on the right, in the middle, and all over.
         _padded("padded", 9, 131, *gaps, required=True),
-        _padded("padded_prefill", 70, 70, range(5), range(65, 70), required=True, **_CAUSAL),
-        _padded("padded_decode", 1, 131, *gaps, required=True, **_CAUSAL),
+        _padded("padded_prefill", 70, 70, range(5), range(65, 70), required=True, causal=True),
+        _padded("padded_decode", 1, 131, *gaps, required=True, causal=True),
         _padded("padded_window", 45, 131, *gaps[:3], **_EVERY_OPTION),
-        sample("window_decode", (2, 1), 1, 200, window=70, **_CAUSAL),
-        sample("window_of_one", (2, 1), 9, 70, window=1, **_CAUSAL),
-        sample("long_window", (2, 1), 9, 9, window=4096, **_CAUSAL),
+        sample("window_decode", (2, 1), 1, 200, window=70, causal=True),
+        sample("window_of_one", (2, 1), 9, 70, window=1, causal=True),
+        sample("long_window", (2, 1), 9, 9, window=4096, causal=True),
         sample("every_option", (4, 2), 9, 70, attn_mask=Input((9, 70)), **_EVERY_OPTION),
-        sample("other_scale", (2, 1), 9, 9, scale=-0.11, **_CAUSAL),
+        sample("other_scale", (2, 1), 9, 9, scale=-0.11, causal=True),
         sample("narrowed", (2, 1), 9, 70, out_dtype=_BF16, dtypes=(_FP32, HALVES[0])),
         sample("hidden_queries", (2, 1), 9, 70, attn_mask=by_query, return_lse=True),
-        sample("hidden_keys", (2, 1), 9, 70, attn_mask=by_key, **_CAUSAL),
+        sample("hidden_keys", (2, 1), 9, 70, attn_mask=by_key, causal=True),
         sample("lowest_mask", (2, 1), 9, 70, attn_mask=lowest),
+        # Scores are as large as a trained model's, so that rounding one to 16 bits shows.
+        sample("sharp", (2, 1), 35, 70, spread=6.0, causal=True),
         # Blocks differ in their largest score by more than exp can span.
         sample("loud", (2, 1), 9, 200, spread=100.0, return_lse=True),
         sample("no_keys", (2, 1), 3, 0, return_lse=True),
@@ -235,19 +242,18 @@ def _varlen(
 def _varlen_samples() -> list[Sample]:
     sample, required = _varlen, functools.partial(_varlen, required=True)
     qkv = Packed(("q", "k", "v"), axis=1)
-    bounds = {"max_q_len": 65, "max_kv_len": 100}
-    small = {"varied": True, "return_lse": True, **_CAUSAL}
+    small: dict[str, Any] = {"varied": True, "return_lse": True, "causal": True}
     return [
         required("small", (4, 2), (3, 0, 4, 2), (9, 0, 3, 2), _WIDTH, 8, **small),
-        required("qwen3", (4, 1), (11, 6), None, 128, packed=qkv, **_CAUSAL),
-        required("smollm2", (6, 2), (5, 1, 9), None, 64, index_dtype=torch.int64, **_CAUSAL),
-        required("prefill", (2, 1), (63, 65, 1, 64), **bounds, **_CAUSAL),
-        required("decode", (4, 2), (1, 1, 1), (130, 1, 67), **_CAUSAL),
+        required("qwen3", (4, 1), (11, 6), None, 128, packed=qkv, causal=True),
+        required("smollm2", (6, 2), (5, 1, 9), None, 64, index_dtype=torch.int64, causal=True),
+        required("prefill", (2, 1), (63, 65, 1, 64), max_q_len=65, max_kv_len=100, causal=True),
+        required("decode", (4, 2), (1, 1, 1), (130, 1, 67), causal=True),
         required("encoder", (2, 2), (7, 20), (77, 5), 19, 40),
         required("empty", (2, 1), (0, 3, 0, 4, 0), (0, 0, 5, 70, 2), return_lse=True),
-        required("fp32_result", (2, 1), (4, 9), out_dtype=_FP32, dtypes=HALVES, **_CAUSAL),
+        required("fp32_result", (2, 1), (4, 9), out_dtype=_FP32, dtypes=HALVES, causal=True),
         sample("every_option", (4, 2), (30, 1, 5), (100, 70, 5), **_EVERY_OPTION),
-        sample("many_sequences", (1, 1), [1 + index % 3 for index in range(40)], **_CAUSAL),
+        sample("many_sequences", (1, 1), [1 + index % 3 for index in range(40)], causal=True),
         sample("no_keys", (2, 1), (2, 1), (0, 0), return_lse=True),
     ]
 
@@ -307,18 +313,18 @@ def _shared(
 
 def _shared_samples() -> list[Sample]:
     sample, required = _shared, functools.partial(_shared, required=True)
-    small = {"batch": _BATCH, "varied": True, "return_lse": True, **_CAUSAL}
+    small: dict[str, Any] = {"batch": _BATCH, "varied": True, "return_lse": True, "causal": True}
     return [
         required("small", (4, 2), 3, Channels("prefix", 11), 3, 16, 8, **small),
-        required("qwen3", (4, 1), 5, 21, 5, 128, **_CAUSAL),
-        required("smollm2", (6, 2), 4, 9, 4, 64, batch=_BATCH, **_CAUSAL),
+        required("qwen3", (4, 1), 5, 21, 5, 128, causal=True),
+        required("smollm2", (6, 2), 4, 9, 4, 64, batch=_BATCH, causal=True),
         # A block of 64 keys holds the end of the prefix and the start of a response.
-        required("prefill", (2, 1), 35, 100, 35, **_CAUSAL),
-        required("decode", (4, 2), 1, 64, 67, **_CAUSAL),
+        required("prefill", (2, 1), 35, 100, 35, causal=True),
+        required("decode", (4, 2), 1, 64, 67, causal=True),
         required("prefix_alone", (2, 2), Tokens("queries", 7), 77, None, 19, 40),
-        required("fp32_result", (2, 1), 4, 9, 4, out_dtype=_FP32, dtypes=HALVES, **_CAUSAL),
-        sample("causal_prefix", (2, 1), 9, 5, None, return_lse=True, **_CAUSAL),
-        sample("into_the_prefix", (2, 1), 9, 70, 4, **_CAUSAL),
+        required("fp32_result", (2, 1), 4, 9, 4, out_dtype=_FP32, dtypes=HALVES, causal=True),
+        sample("causal_prefix", (2, 1), 9, 5, None, return_lse=True, causal=True),
+        sample("into_the_prefix", (2, 1), 9, 70, 4, causal=True),
         sample("no_own_keys", (2, 1), 3, 9, 0),
         sample("every_option", (4, 2), 25, 70, 25, **_EVERY_OPTION),
     ]

@@ -113,6 +113,7 @@ class _Terms:
     """The terms of a call, and the slack for what matrix units need in fp16 and bf16.
 
     They take the weights, the upstream gradient and the gradient of the scores in the dtype of q.
+    The LSE may be that of the rounded weights.
     """
 
     def __init__(self, given: Arguments) -> None:
@@ -140,10 +141,11 @@ class _Terms:
     def _rounded(self, pairs: Tensor) -> Tensor:
         return pairs.abs() * self.relative + self.form.visible * self.absolute
 
-    def results(self) -> tuple[Terms, Tensor]:
+    def results(self) -> tuple[Terms, Terms]:
         slack = scattered(self._rounded(self.weights), self.v) + self.out.abs() * self.relative
         of_out = Terms(self.of_out, slack).map(self.form.for_queries)
-        return of_out, self.form.for_queries(self.of_lse.squeeze(-1))
+        of_lse = self.form.for_queries(self.of_lse.squeeze(-1))
+        return of_out, Terms(of_lse, torch.full_like(of_lse, self.relative))
 
     def gradients(self) -> dict[str, Terms]:
         form, weights, scale = self.form, self.weights, abs(self.scale)
@@ -168,11 +170,10 @@ class _Terms:
         if stored.dtype != form.given.call["q"].dtype:
             shifts = shifts + weights * scattered(grad, self.v.mT) * 2 * self.relative
 
-        # Partial sums over blocks or heads may be stored in the dtype too: hence the factor 2.
+        # Sums over blocks and heads may pass through the dtype too, so `scattered` is doubled.
         def product(terms: Tensor, errors: Tensor, shifts: Tensor, values: Tensor) -> Terms:
-            return Terms(
-                terms @ values.abs(), 2 * scattered(errors, values) + shifts @ values.abs()
-            )
+            slack = 6 * (errors.square() @ values.square()).sqrt() + shifts @ values.abs()
+            return Terms(terms @ values.abs(), slack)
 
         in_ds = self._rounded(ds * self.slope * scale)
         of_q = product(of_ds * scale, in_ds, shifts * scale, self.k)

@@ -73,8 +73,8 @@ def _head_by_head(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> _Results:
 
 def _as_varlen(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> _Results:
     packed = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (q, k, v)]
-    cu_q_lens, cu_kv_lens = (torch.arange(len(q) + 1, device=q.device) * t.shape[2] for t in (q, k))
-    results = kitchen.attention_varlen(*packed, cu_q_lens, cu_kv_lens, **options)  # type: ignore[call-arg]
+    offsets = [torch.arange(len(q) + 1, device=q.device) * tensor.shape[2] for tensor in (q, k)]
+    results = kitchen.attention_varlen(*packed + offsets, **options)
     return [result.unflatten(0, (len(q), -1)).transpose(1, 2) for result in _results(results)]
 
 
