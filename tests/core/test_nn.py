@@ -75,3 +75,54 @@ class TestEachModule:
     def test_it_compiles_whole(self, module_type, compiled, x):
         module = module_type((3, 8))
         assert torch.equal(compiled(module)(x), module(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Linear", {}),
+        ("Linear", {"bias": False}),
+        ("Embedding", {}),
+        ("Embedding", {"padding_idx": -2}),
+    ],
+)
+class TestLinearAndEmbedding:
+    @pytest.fixture
+    def given(self, name, x):
+        return x if name == "Linear" else torch.tensor([6, 1, 6])
+
+    def test_it_loads_and_matches_its_namesake(self, name, options, given):
+        theirs = getattr(torch.nn, name)(8, 5, dtype=torch.float64, **options)
+        ours = getattr(kitchen.nn, name)(8, 5, **options)
+        ours.load_state_dict(theirs.state_dict())
+        grad = torch.randn(3, 5)
+
+        def results(module):
+            y = module(given.to(module.weight.dtype) if name == "Linear" else given)
+            gradients = torch.autograd.grad(y, list(module.parameters()), grad.to(y.dtype))
+            return [tensor.float() for tensor in (y, *gradients)]
+
+        with kitchen.trace() as calls:
+            found = results(ours)
+        assert calls[0].op == name.lower()
+        torch.testing.assert_close(found, results(theirs))
+
+    def test_it_can_be_copied_pickled_and_compiled(self, name, options, given, compiled):
+        module = getattr(kitchen.nn, name)(8, 5, **options)
+        for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module)), compiled(module)):
+            assert torch.equal(twin(given), module(given))
+
+
+def test_a_head_never_rounds_its_logits(x):
+    head = kitchen.nn.Linear(8, 5, dtype=torch.bfloat16, out_dtype=torch.float32)
+    exact = x.bfloat16().double() @ head.weight.double().T + head.bias.double()
+    torch.testing.assert_close(head(x.bfloat16()), exact.float())
+    assert "out_dtype=torch.float32" in repr(head)
+    with pytest.raises(TypeError, match="`out_dtype` is int8"):
+        kitchen.nn.Linear(8, 5, out_dtype=torch.int8)
+
+
+@pytest.mark.parametrize("option", ["max_norm", "scale_grad_by_freq", "sparse"])
+def test_an_embedding_refuses_what_it_would_ignore(option):
+    with pytest.raises(ValueError, match=f"`{option}` is 1, but must be"):
+        kitchen.nn.Embedding(8, 5, **{option: 1})
