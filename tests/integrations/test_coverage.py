@@ -24,7 +24,8 @@ REFUSED = {
     "router": ("mixtral", {"num_local_experts": 2}, ["model.layers.0.mlp.gate", "`_softmax`"]),
     "tables": ("llama", {"rope_parameters": DYNAMIC}, ["model.rotary_emb", "longest sequence"]),
     "sinks": ("gpt_oss", {"num_local_experts": 4}, ["model.layers.0.self_attn", "`bmm`"]),
-    "bias": ("t5", {}, ["encoder.block.0.layer.0.SelfAttention", "`log`"]),
+    "positions": ("bart", {"decoder_layers": 1}, ["model.decoder", "left padding"]),
+    "own attention": ("openai-gpt", {}, ["transformer.h.0.attn", "`_softmax`"]),
 }
 
 
@@ -113,14 +114,16 @@ def test_a_block_refuses_what_patch_would_have_refused(build, ids):
 
 def test_a_part_that_is_added_later_is_refused_until_it_is_patched(build, ids):
     model = build()
+    mlp = model.model.layers[1].mlp
+    unpatched = copy.deepcopy(mlp.up_proj)
     kitchen.patch(model, deterministic="portable")
     expected = model(ids).logits
-    mlp = model.model.layers[1].mlp
-    mlp.up_proj = copy.deepcopy(mlp.up_proj)
-    kitchen.unpatch(mlp.up_proj)
+    mlp.up_proj = unpatched
     assert "Linear at model.layers.1.mlp.up_proj uses `mm`" in refusal(model, ids)
     kitchen.patch(model, deterministic="portable")
     assert torch.equal(model(ids).logits, expected)
+    kitchen.unpatch(mlp.down_proj)
+    assert "mlp.down_proj uses `mm`" in refusal(model, ids)
 
 
 def test_dropout_is_refused_only_in_training(build, ids):

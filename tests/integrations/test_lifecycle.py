@@ -8,6 +8,7 @@ import io
 import pickle
 import subprocess
 import sys
+import types
 import weakref
 from collections import Counter
 
@@ -308,6 +309,18 @@ def test_accelerates_wrapper_stays_outside(patch_first, model, ids, stock):
     assert log.count(model.model.norm) == log.count(model.model.layers[0].self_attn) == 2
 
 
+def test_the_function_of_a_forward_can_be_bound_again(model, ids, stock):
+    """accelerate's mixed precision does so."""
+    signature = inspect.signature(model.forward)
+    kitchen.patch(model, deterministic=True)
+    model.forward = types.MethodType(model.forward.__func__, model)
+    assert inspect.signature(model.forward) == signature
+    other = copy.deepcopy(model)
+    kitchen.unpatch(model)
+    assert_stock(model, ids, stock)
+    assert_served(other, ids, stock)
+
+
 def test_unpatch_reaches_under_a_foreign_wrapper_and_patch_leaves_it(model, ids, stock):
     kitchen.patch(model)
     inner = model.model.norm.forward
@@ -345,8 +358,9 @@ def test_a_graph_break_inside_attention_keeps_the_patch(build, ids):
     torch.testing.assert_close(logits, stock, rtol=1e-4, atol=1e-5)
 
 
-def test_export_holds_kitchens_ops(model, ids, stock):
-    kitchen.patch(model)
+@pytest.mark.parametrize("level", [None, "portable"])
+def test_export_holds_kitchens_ops(level, model, ids, stock):
+    kitchen.patch(model, deterministic=level)
     exported = torch.export.export(model, (ids,), {"use_cache": False})
     assert_served(exported.module(), ids, stock)
     assert "kitchen.rms_norm" in str(torch.export.export(model.model.norm, (torch.ones(2, 32),)))

@@ -234,9 +234,7 @@ def compare(
 
 def _decode_and_prefill(chat: Chat, prompt: str, tokens: int) -> Agreement:
     clock = _Clock()
-    output = chat.generate(
-        prompt, tokens, min_new_tokens=tokens, streamer=clock, output_logits=True
-    )
+    output = chat.generate(prompt, tokens, eos_token_id=None, streamer=clock, output_logits=True)
     read, chosen = output.sequences[:, :-1], output.sequences[0, -tokens:, None]
     with torch.inference_mode():
         chat.model(read[:, :1])  # In deterministic mode, the first call of a kind is checked.

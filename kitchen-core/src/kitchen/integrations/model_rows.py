@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kitchen.dispatch.selection import NoKernelError
 from kitchen.dispatch.tracing import trace
 from kitchen.integrations import demo
 from kitchen.integrations.patching import patch
@@ -55,7 +56,6 @@ def _load(result: Result) -> Any:
 
 
 def _prefill(model: Any, ids: Tensor) -> Callable[[], Tensor]:
-    model.eval()
     return torch.inference_mode()(lambda: model(ids, use_cache=True).logits)
 
 
@@ -67,7 +67,7 @@ def _decode(model: Any, ids: Tensor) -> Callable[[], Tensor]:
     # transformers renamed the argument within version 5.
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     options = {name: cache, "use_cache": True, "logits_to_keep": 1}
-    model.eval()(ids[:, :-1], **options)
+    model(ids[:, :-1], **options)
 
     @torch.inference_mode()
     def step() -> Tensor:
@@ -79,7 +79,7 @@ def _decode(model: Any, ids: Tensor) -> Callable[[], Tensor]:
 
 
 def _train(model: Any, ids: Tensor) -> Callable[[], Tensor]:
-    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
     def step() -> Tensor:
         loss = model(ids, labels=ids, use_cache=False).loss
@@ -116,17 +116,20 @@ class ModelRow:
         ids = Tensors(dtype, device).indices(loaded.config.vocab_size, 1, self.tokens)
 
         def copied(wanted: torch.dtype) -> Any:
-            model = copy.deepcopy(loaded).to(device)
+            model = copy.deepcopy(loaded).to(device).train(self.work is _train)
             # As `from_pretrained` does, this leaves the rotary frequencies in fp32.
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(wanted)
             return model
 
         patched = copied(dtype)
-        patch(patched, deterministic="portable" if result.target.portable else None)
-        run = self.work(patched, ids)
-        with trace() as records:
-            held, ours = gauge.peak_if_possible(run, device)
+        try:
+            patch(patched, deterministic="portable" if result.target.portable else None)
+            run = self.work(patched, ids)
+            with trace() as records:
+                held, ours = gauge.peak_if_possible(run, device)
+        except NoKernelError as error:  # Only its message names the part that was refused.
+            raise UnavailableError(" ".join(str(error).split())) from error
         assert isinstance(ours, Tensor)
         result.kernels = kernels_in(records)
         result.peak = None if held is None else max(0, held - ours.nbytes)

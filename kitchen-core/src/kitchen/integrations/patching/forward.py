@@ -25,6 +25,9 @@ _SLOTS = ("_old_forward", "forward")
 #: What we and accelerate add to an instance. None of it says what the module computes.
 INSTANCE_ATTRIBUTES = (_HANDLE, *_SLOTS, "_hf_hook")
 
+#: Counts the modules that have lost their patch. What was known of a model before may be void.
+removals = 0
+
 
 class Recipe:
     """The function that replaces a class's `forward`. Like modules of one model share it."""
@@ -82,6 +85,8 @@ class Forward:
             first = args[0]
             if isinstance(first, Tensor) and not is_served(recipe.ops, first.device):
                 return recipe.stock(module, *args, **kwargs)
+        if len(args) == 1 and not kwargs:  # Most calls. Python makes this one without unpacking.
+            return recipe.function(module, args[0])
         return recipe.function(module, *args, **kwargs)
 
     @property
@@ -92,6 +97,17 @@ class Forward:
     def __code__(self) -> CodeType:
         """`torch.export` reads this of the module that it is given."""
         return _stock(self.module()).__func__.__code__
+
+    @property
+    def __func__(self) -> Function:
+        """accelerate wraps this for mixed precision, and binds it to the module again."""
+        stock = _stock(self.module()).__func__
+
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return vars(module).get(_HANDLE, _stock(module))(*args, **kwargs)
+
+        forward.__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
+        return forward
 
     def __getstate__(self) -> tuple[nn.Module | None, Recipe]:
         return self.module(), self.recipe
@@ -121,10 +137,12 @@ def install(module: nn.Module, recipe: Recipe) -> None:
 
 
 def remove(module: nn.Module) -> None:
+    global removals
     own = vars(module)
     forward = own.pop(_HANDLE, None)
     if forward is None:
         return
+    removals += 1
     for name in forward.recipe.attributes:
         if isinstance(own.get(name), Attribute):
             del own[name]

@@ -12,12 +12,15 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.compiler import is_compiling
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kitchen.dispatch import modes
 from kitchen.dispatch.kernel import Guarantee
+from kitchen.integrations.patching import forward
 from kitchen.integrations.patching.coverage.watch import Watch, refusal
 from kitchen.integrations.patching.mode import is_deterministic
 from kitchen.integrations.patching.recogniser import Function, Replacement
@@ -31,15 +34,16 @@ _thread = _Thread()
 
 
 class _Passed:
-    """The kinds of call that have passed, for as long as a model has the same modules."""
+    """The kinds of call that have passed, for as long as a model has the same patched modules."""
 
     def __init__(self, model: nn.Module) -> None:
         self.kinds: set[Hashable] = set()
         self._tables = [module._modules for module in model.modules() if module._modules]
         self._children = self._list_children()
+        self._removals = forward.removals
 
     def is_current(self) -> bool:
-        return self._children == self._list_children()
+        return self._removals == forward.removals and self._children == self._list_children()
 
     def _list_children(self) -> list[nn.Module | None]:
         return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
@@ -54,7 +58,7 @@ class Entrance(Replacement):
     def build(self, stock: Function) -> Function:
         records = WeakIdKeyDictionary()
 
-        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        def enter(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or not is_deterministic() or _thread.inside:
                 return stock(module, *args, **kwargs)
             passed = records.get(module)
@@ -64,7 +68,8 @@ class Entrance(Replacement):
             kind = (modes.state.mode, module.training, len(args), given)
             _thread.inside = True
             try:
-                if kind in passed.kinds:
+                # The callback is set where torch.compile has fallen back to eager code.
+                if kind in passed.kinds or get_eval_frame_callback():
                     return stock(module, *args, **kwargs)
                 result = _watched(stock, module, args, kwargs)
             finally:
@@ -72,12 +77,14 @@ class Entrance(Replacement):
             passed.kinds.add(kind)
             return result
 
-        return forward
+        return enter
 
 
 def _watched(function: Function, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     guarantee = modes.parse(modes.state.mode).guarantee
-    with Watch(model, guarantee is Guarantee.PORTABLE) as watch:
+    watch = Watch(model, guarantee is Guarantee.PORTABLE)
+    # Dynamo would give up for good on a compiled layer that it met under a dispatch mode.
+    with torch.compiler.set_stance("force_eager"), watch:
         result = function(model, *args, **kwargs)
     # What a hook computes on the side, for a log, is no concern of ours.
     if findings := watch.reaching(result):

@@ -54,7 +54,7 @@ def rehearse(
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         culprit = watch.innermost(reversed(frames))
         if isinstance(error, NoKernelError):
-            what = f"what Kitchen cannot serve: {str(error).partition(': ')[2]}"
+            what = f"what Kitchen cannot serve: {str(error).partition(': ')[2] or error}"
             watch.findings[watch.blame(culprit, what)] = None
         elif takes_ids and not watch.findings:
             return [watch.blame(culprit, f"code that fails in this mode, with {summary(error)}")]

@@ -55,6 +55,8 @@ class Masks(Replacement):
                 refuse_if_deterministic(module, "`output_attentions` needs the score matrix")
             if positions:
                 _fill_in_positions(arguments)
+            elif arguments.get("position_ids") is None and _pads_left(arguments):
+                refuse_if_deterministic(module, "left padding, with no way to give it positions")
             return function(module, **arguments)
 
         return forward
@@ -63,6 +65,11 @@ class Masks(Replacement):
 def _cache(arguments: dict[str, Any]) -> Any:
     cache = arguments.get("cache")
     return arguments.get("past_key_values") if cache is None else cache
+
+
+def _pads_left(arguments: dict[str, Any]) -> bool:
+    mask = arguments.get("attention_mask")
+    return isinstance(mask, Tensor) and mask.ndim == 2 and bool((mask[:, 1:] > mask[:, :-1]).any())
 
 
 def _fill_in_positions(arguments: dict[str, Any]) -> None:

@@ -63,7 +63,9 @@ class Norm(Replacement):
         autocast_matters = plain != widened
 
         def forward(module: nn.Module, x: Tensor) -> Any:
-            weight = getattr(module, weight_name) if weight_name else None
+            weight: Any = module._parameters.get(weight_name or "")  # Quicker than an attribute.
+            if weight is None and weight_name:
+                weight = getattr(module, weight_name)
             bias = getattr(module, bias_name) if bias_name else None
             dtype = x.dtype
             dtypes = widened if autocast_matters and _in_accelerator_autocast(x) else plain

@@ -78,8 +78,9 @@ class Rotation(Replacement):
             elif copies == "neighbours":
                 cos, sin = cos[..., ::2], sin[..., ::2]
             axis = args[count + 2] if len(args) > count + 2 else usual_axis
-            cos, sin = cos.unsqueeze(axis), sin.unsqueeze(axis)
-            offset = q.shape[3] - 2 * cos.shape[3] if trailing else 0
+            if axis != 1 or shape[0] != 1:  # Otherwise they broadcast as they are.
+                cos, sin = cos.unsqueeze(axis), sin.unsqueeze(axis)
+            offset = q.shape[3] - 2 * cos.shape[-1] if trailing else 0
             if wanted != dtype:  # Round once, to the stock function's dtype.
                 wide = torch.promote_types(dtype, wanted)
                 q, k = q.to(wide), k.to(wide) if count == 2 else k
