@@ -23,6 +23,7 @@ Arguments = Callable[[Tensors, Shape], Sequence[Any]]
 Options = Mapping[str, Any]
 
 TINY_SHAPE = (1, 1, 2, 64)
+_WARM_UP_SIZE = 8
 
 
 class Row(Protocol):
@@ -116,6 +117,9 @@ class Workload:
         return case.run, 1
 
     def measure(self, dtype: torch.dtype, settings: Settings, result: Result) -> None:
+        if self.long:  # What a process does only once must not count, such as imports.
+            small = tuple(min(size, _WARM_UP_SIZE) for size in self.shape)
+            self.case(Tensors(dtype, settings.device), small).run()
         case = self.case(Tensors(dtype, settings.device), self.shape)
         if self.streamed is not None:
             case.stream(self.streamed, machine.beyond_the_caches())
