@@ -1,6 +1,7 @@
 """What the `torch` backend serves, and its accuracy on each of PyTorch's paths for a product."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -48,3 +49,19 @@ def test_a_long_sum_is_rounded_once_in_each_layout(device, dtype, rows, columns,
         ).oracle.results
         with kitchen.use("torch"):
             assert expected.judge(kitchen.gemm(**sample.build(dtype, device)))[1] is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("spoiled", range(3), ids=["q", "k", "v"])
+def test_attention_loses_no_nan_at_any_length(device, dtype, causal, spoiled):
+    torch.manual_seed(0)
+    for tokens, number in itertools.product((1, 5, 16, 100, 600), (math.nan, math.inf)):
+        for place in {0, tokens // 2, tokens - 1}:
+            tensors = list(torch.randn(3, 1, 1, tokens, 16).to(device, dtype))
+            tensors[spoiled][0, 0, place, 3] = number
+            with kitchen.use("reference"):
+                expected = kitchen.attention(*tensors, causal=causal)
+            with kitchen.use("torch"):
+                found = kitchen.attention(*tensors, causal=causal)
+            assert not (found.isfinite() & ~expected.isfinite()).any(), (tokens, number, place)

@@ -5,6 +5,7 @@ follows PyTorch's own settings for the precision of products, such as TF32.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -115,13 +116,28 @@ def _masking(
     return False, added[(None,) * (4 - added.ndim)]
 
 
-def _without_padding(padding: Tensor | None, *tensors: Tensor) -> list[Tensor]:
-    """SDPA gives a padded key the weight 0, which would not hide a NaN."""
-    return [t if padding is None else t.where(padding[:, None, :, None], 0) for t in tensors]
+def _without_padding(padding: Tensor | None, *tensors: Tensor) -> Sequence[Tensor]:
+    """SDPA gives a padded key the weight 0, which would not hide a NaN or an overflow."""
+    if padding is None:
+        return tensors
+    if padding.is_cpu:  # There a look at the data costs no synchronisation, and saves a copy.
+        sequence, key = (~padding).nonzero(as_tuple=True)
+        if all((tensor[sequence, :, key].abs() < 2**15).all() for tensor in tensors):
+            return tensors
+    return [tensor.where(padding[:, None, :, None], 0) for tensor in tensors]
 
 
 def _has_flash_layout(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return q.shape[3] == v.shape[3] and q.stride(3) == k.stride(3) == v.stride(3) == 1
+
+
+def _may_have_lost_nan(lse: Tensor, q: Tensor, k: Tensor, mask: Tensor | None) -> bool:
+    """The CPU's flash operator may give zeros for a row of NaN, with an LSE of 0 or infinity."""
+    if lse.isposinf().any():
+        return True
+    if lse.all():
+        return False
+    return any(t is not None and (t.isnan() | t.isposinf()).any() for t in (q.abs(), k.abs(), mask))
 
 
 def attention(
@@ -150,12 +166,9 @@ def attention(
         blind = mask.amax(-1) == -math.inf
         out.masked_fill_(blind[..., None], 0)
         lse = None if lse is None else lse.masked_fill_(blind, -math.inf)
-    # The flash operator may take a row of NaN for one without a key, and gives it an LSE of 0.
-    if lse is not None and not lse.all():
-        finite = q.isfinite().all() and k.isfinite().all()
-        if not finite or (mask is not None and mask.isnan().any()):
-            others = (causal, scale, window, softcap, out_dtype, return_lse)
-            return ops.attention.reference(q, k, v, key_padding_mask, attn_mask, *others)
+    if lse is not None and _may_have_lost_nan(lse, q, k, mask):
+        others = (causal, scale, window, softcap, out_dtype, return_lse)
+        return ops.attention.reference(q, k, v, key_padding_mask, attn_mask, *others)
     return out, lse
 
 
@@ -180,8 +193,7 @@ def attention_backward(
 ) -> tuple[Tensor | None, ...]:
     causal, mask = _masking(q, k, key_padding_mask, attn_mask, causal, window)
     k, v = _without_padding(key_padding_mask, k, v)
-    # This runs only on the CPU, where a look at the data costs no synchronisation.
-    if not lse.isfinite().all():
+    if not lse.isfinite().all():  # A query that takes no part may hold NaN.
         used = (grad != 0).any(-1) & ~lse.isneginf()
         grad, out, q = (tensor.where(used[..., None], 0) for tensor in (grad, out, q))
         lse = lse.where(used, math.inf)
