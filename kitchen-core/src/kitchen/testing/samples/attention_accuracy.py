@@ -216,13 +216,14 @@ def _spreads(given: Arguments) -> Marks:
         return ~torch.cat(rows, -1).isfinite().all(-1, keepdim=True)
 
     pairs = form.kept & form.allowed.any(-1, keepdim=True)
-    sources = spoiled(form.q) | spoiled(form.k, form.v).mT | ~(form.added < math.inf)
-    rows = (pairs & sources).any(-1, keepdim=True)
+    sources = spoiled(form.k, form.v).mT | ~(form.added < math.inf)
+    by_keys = (pairs & sources).any(-1, keepdim=True)
+    rows = by_keys | (pairs & spoiled(form.q)).any(-1, keepdim=True)
     upstream = torch.cat([form.grad, form.grad_lse[..., None]], -1)
     pairs = pairs & (rows | spoiled(upstream)) & (upstream != 0).any(-1, keepdim=True)
     of_queries = form.for_queries(rows)
     marks: dict[Any, Tensor] = {0: of_queries, 1: of_queries.squeeze(-1)}
-    marks["q"] = form.for_queries(rows | pairs.any(-1, keepdim=True))
+    marks["q"] = form.for_queries(by_keys | pairs.any(-1, keepdim=True))
     for name in "kv":
         counts = form.for_keys(name, pairs.sum(-2)[..., None])
         marks |= {key: count > 0 for key, count in counts.items()}
