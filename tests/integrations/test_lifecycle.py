@@ -152,6 +152,20 @@ def test_save_pretrained_gives_a_stock_model(model, ids, stock, tmp_path):
     assert_stock(loaded, ids, stock)
 
 
+@pytest.mark.parametrize("level", [None, "portable"])
+def test_a_loaded_model_stays_patched_through_train_and_eval(level, model, ids, stock, tmp_path):
+    """With the `kernels` package, transformers resets some forwards on each change."""
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    before = getattr(loaded, "use_kernels", None)
+    for _ in range(2):
+        kitchen.patch(loaded, deterministic=level)
+        assert_served(loaded.train(), ids, stock)
+        assert_served(loaded.eval(), ids, stock)
+    kitchen.unpatch(loaded)
+    assert getattr(loaded, "use_kernels", None) is before
+
+
 def saved_and_loaded(model):
     file = io.BytesIO()
     torch.save(model, file)

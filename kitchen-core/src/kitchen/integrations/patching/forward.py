@@ -25,9 +25,6 @@ _SLOTS = ("_old_forward", "forward")
 #: What we and accelerate add to an instance. None of it says what the module computes.
 INSTANCE_ATTRIBUTES = (_HANDLE, *_SLOTS, "_hf_hook")
 
-#: Counts the modules that have lost their patch. What was known of a model before may be void.
-removals = 0
-
 
 class Recipe:
     """The function that replaces a class's `forward`. Like modules of one model share it."""
@@ -126,6 +123,8 @@ def free_slot(module: nn.Module) -> str:
     own = vars(module)
     slot = "_old_forward" if "_old_forward" in own else "forward"
     if slot in own and not isinstance(own[slot], Forward) and own[slot] != _stock(module):
+        if "_kernel_repo" in own:
+            raise UnconfirmedError("it runs a hub kernel: load the model with `use_kernels=False`")
         raise UnconfirmedError("something else has replaced its forward")
     return slot
 
@@ -137,15 +136,13 @@ def install(module: nn.Module, recipe: Recipe) -> None:
 
 
 def remove(module: nn.Module) -> None:
-    global removals
     own = vars(module)
     forward = own.pop(_HANDLE, None)
     if forward is None:
         return
-    removals += 1
     for name in forward.recipe.attributes:
         if isinstance(own.get(name), Attribute):
-            del own[name]
+            own[name].undo(own, name)
     if own.get("forward") is forward:
         del own["forward"]
     if own.get("_old_forward") is forward:

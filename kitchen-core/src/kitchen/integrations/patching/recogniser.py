@@ -57,14 +57,14 @@ class Replacement(abc.ABC):
         return stock
 
 
-class Attribute(abc.ABC):
-    """A function that transformers looks up on an instance, and may call outside `forward`."""
+class Attribute:
+    """What transformers looks up on an instance, and may use outside `forward`."""
 
     def __init__(self, level: Level) -> None:
         self.level = level
 
-    @abc.abstractmethod
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def undo(self, attributes: dict[str, Any], name: str) -> None:
+        del attributes[name]
 
 
 class Site(NamedTuple):

@@ -20,7 +20,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from kitchen.dispatch import modes
 from kitchen.dispatch.kernel import Guarantee
-from kitchen.integrations.patching import forward
 from kitchen.integrations.patching.coverage.watch import Watch, refusal
 from kitchen.integrations.patching.mode import is_deterministic
 from kitchen.integrations.patching.recogniser import Function, Replacement
@@ -34,19 +33,20 @@ _thread = _Thread()
 
 
 class _Passed:
-    """The kinds of call that have passed, for as long as a model has the same patched modules."""
+    """The kinds of call that have passed, while a model's modules and their forwards stay."""
 
     def __init__(self, model: nn.Module) -> None:
         self.kinds: set[Hashable] = set()
         self._tables = [module._modules for module in model.modules() if module._modules]
-        self._children = self._list_children()
-        self._removals = forward.removals
+        self._attributes = [vars(module) for module in model.modules() if module is not model]
+        self._parts = self._list_parts()
 
     def is_current(self) -> bool:
-        return self._removals == forward.removals and self._children == self._list_children()
+        return self._parts == self._list_parts()
 
-    def _list_children(self) -> list[nn.Module | None]:
-        return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
+    def _list_parts(self) -> list[object]:
+        children = itertools.chain.from_iterable(map(dict.values, self._tables))
+        return [*children, *map(dict.get, self._attributes, itertools.repeat("forward"))]
 
 
 @dataclass(frozen=True)

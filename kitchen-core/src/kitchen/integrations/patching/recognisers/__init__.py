@@ -8,6 +8,7 @@ from kitchen.integrations.patching.recognisers import (
     activation,
     attention,
     embedding,
+    hub_kernels,
     linear,
     loss,
     masks,
@@ -29,4 +30,5 @@ RECOGNISERS: tuple[Recogniser, ...] = (
     masks.recognise,
     masks.recognise_generation,
     loss.recognise,
+    hub_kernels.recognise,
 )
