@@ -122,11 +122,14 @@ class FewRows : public Worker {
     const Range keys{seen.begin / Vec::kSize * Vec::kSize, seen.end};
     const Matrix values = read(value_reader_, block, seen);
     const Matrix source = read(key_reader_, block, keys);
+    // Memory is the limit here, so the next operand arrives a line at a time during each product.
+    Prefetcher coming(values, divide_up(keys.size(), Vec::kSize) * problem_.depth / 4);
+    const auto fetch = [&coming]() KITCHEN_LAMBDA { coming.step(); };
     for (Index first = keys.begin; first < keys.end; first += Vec::kSize) {
       const Index count = smaller(Vec::kSize, keys.end - first);
       pack(source.with_rows(first - keys.begin, count).transposed(), keys_, Vec::kSize);
       multiply_into<1>(rows, {panels_, Vec::kSize, keys_, Vec::kSize, problem_.depth}, {},
-                       scoring_.factor, scores_ + first, kKeyBlock);
+                       scoring_.factor, scores_ + first, kKeyBlock, fetch);
     }
 
     const bool plain = seen.size() == kKeyBlock && queries_.see_all(queries_.all(), block, seen);
@@ -150,12 +153,14 @@ class FewRows : public Worker {
     }
 
     pack(values, values_, value_pitch_);
+    coming = key_reader_.after(*queries_.sequence, head_, block,
+                               divide_up(problem_.value_depth, Vec::kSize) * seen.size() / 4);
     const bool selects = !queries_.see_all(queries_.all(), block, seen) &&
                          !all_finite(values_, seen.size(), problem_.value_depth, value_pitch_);
     for (Index channel = 0; channel < problem_.value_depth; channel += Vec::kSize) {
       multiply_into<kKeyBlock>(
           rows, {scores_ + seen.begin, 1, values_ + channel, value_pitch_, seen.size()},
-          {selects ? bias_ + seen.begin : nullptr}, 1.0f, state + channel, value_pitch_);
+          {selects ? bias_ + seen.begin : nullptr}, 1.0f, state + channel, value_pitch_, fetch);
     }
   }
 
@@ -249,6 +254,7 @@ class ManyRows : public FewRows {
   void run_block(Index block) {
     const Range all{0, queries_.seen(queries_.all(), block).end};
     bool packed = false, checked = false, finite = true;
+    Prefetcher next_keys, next_values;
     for (Index first = 0; first < queries_.count; first += Vec::kSize) {
       const Range rows = queries_.panel(first);
       const Range keys = queries_.seen(rows, block);
@@ -259,7 +265,12 @@ class ManyRows : public FewRows {
       if (!std::exchange(packed, true)) {
         pack(read(key_reader_, block, all).transposed(), keys_, kKeyPitch);
         pack(read(value_reader_, block, all), values_, value_pitch_);
+        const Index panels = divide_up(queries_.count - first, Vec::kSize);
+        next_keys = key_reader_.after(*queries_.sequence, head_, block, panels);
+        next_values = value_reader_.after(*queries_.sequence, head_, block, panels);
       }
+      next_keys.step();
+      next_values.step();
       if (!plain && !std::exchange(checked, true)) {
         finite = all_finite(values_, all.end, problem_.value_depth, value_pitch_);
       }

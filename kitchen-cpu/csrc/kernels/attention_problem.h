@@ -106,6 +106,13 @@ class KeyReader {
 
   Matrix read(const Sequence& sequence, Head at, Range keys);
 
+  // For the block after this one. It counts as a call.
+  Prefetcher after(const Sequence& sequence, Head at, Index block, Index steps) {
+    const Range keys{(block + 1) * kKeyBlock, smaller((block + 2) * kKeyBlock, sequence.kept)};
+    const bool straddles = keys.begin < shared_keys_ && shared_keys_ < keys.end;
+    return keys.empty() || straddles ? Prefetcher() : Prefetcher(read(sequence, at, keys), steps);
+  }
+
  private:
   Index pitch() const { return pitch_for(views_.shared.rows.columns.size); }
 

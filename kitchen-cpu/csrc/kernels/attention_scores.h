@@ -194,9 +194,9 @@ struct Hidden {
 //
 // A hidden key has a weight of 0, which changes no sum unless it meets NaN or infinity. Only then
 // need the caller give `hidden`, with which such terms are selected away.
-template <Index RowStride, class Start, class Finish>
+template <Index RowStride, class Start, class Finish, class Meanwhile = Idle>
 [[gnu::noinline]] void multiply_rows(Index rows, Operands operands, Hidden hidden, Start start,
-                                     Finish finish) {
+                                     Finish finish, Meanwhile meanwhile = {}) {
   if (hidden.in_a || hidden.in_b) [[unlikely]] {
     for (Index row = 0; row < rows; ++row) {
       Vec sum = start(row);
@@ -212,7 +212,8 @@ template <Index RowStride, class Start, class Finish>
   for_each_tile(rows, [&](auto tile, Index first) KITCHEN_LAMBDA {
     tile.each([&](Index row, Vec& sum) KITCHEN_LAMBDA { sum = start(first + row); });
     tile.template add_products<RowStride>({operands.a + first * RowStride, operands.a_step,
-                                           operands.b, operands.b_step, operands.length});
+                                           operands.b, operands.b_step, operands.length},
+                                          meanwhile);
     tile.each([&](Index row, Vec& sum) KITCHEN_LAMBDA { finish(first + row, sum); });
   });
 }
@@ -220,12 +221,13 @@ template <Index RowStride, class Start, class Finish>
 inline constexpr auto kFromZero = [](Index) KITCHEN_LAMBDA { return Vec(0.0f); };
 
 // Stores `factor` times each chain from zero, as a vector at `target + row * pitch`.
-template <Index RowStride>
+template <Index RowStride, class Meanwhile = Idle>
 void multiply_into(Index rows, Operands operands, Hidden hidden, float factor, float* target,
-                   Index pitch) {
-  multiply_rows<RowStride>(rows, operands, hidden, kFromZero,
-                           [=](Index row, Vec sum)
-                               KITCHEN_LAMBDA { keep(target + row * pitch, sum * factor); });
+                   Index pitch, Meanwhile meanwhile = {}) {
+  multiply_rows<RowStride>(
+      rows, operands, hidden, kFromZero,
+      [=](Index row, Vec sum) KITCHEN_LAMBDA { keep(target + row * pitch, sum * factor); },
+      meanwhile);
 }
 
 // Stores rows of a result from a panel, which holds a vector of rows for each channel. `spare` has

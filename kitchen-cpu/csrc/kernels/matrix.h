@@ -108,27 +108,38 @@ class Prefetcher {
       matrix_ = along ? matrix : matrix.transposed();
       bytes_ = matrix_.columns.size * matrix_.columns.stride;
       runs_ = bytes_ ? matrix_.rows.size : 0;
-      rate_ = divide_up(runs_ * (divide_up(bytes_, kLine) + 1), larger(steps, 1));
+      const bool aligned = (reinterpret_cast<std::uintptr_t>(matrix_.data) | bytes_) % kLine == 0;
+      const Index lines = divide_up(bytes_, kLine) + !aligned;
+      rate_ = divide_up(runs_ * lines, larger(steps, 1));
     }
   }
 
   KITCHEN_INLINE void step() {
-    for (Index left = rate_; left > 0; --left) {
-      if (next_ >= end_) {
-        if (run_ == runs_) {
-          return;
-        }
-        const auto start = reinterpret_cast<std::uintptr_t>(matrix_.row(run_++));
-        next_ = start / kLine * kLine;
-        end_ = start + bytes_;
-      }
-      simd::prefetch(reinterpret_cast<const void*>(next_));
-      next_ += kLine;
+    if (rate_ > 0) {
+      fetch();
     }
   }
 
  private:
   static constexpr Index kLine = 64;
+
+  KITCHEN_INLINE void fetch() {
+    std::uintptr_t next = next_, end = end_;
+    for (Index left = rate_; left > 0; --left, next += kLine) {
+      if (next >= end) {
+        if (run_ == runs_) {
+          rate_ = 0;
+          return;
+        }
+        next = reinterpret_cast<std::uintptr_t>(matrix_.row(run_++));
+        end = next + bytes_;
+        next -= next % kLine;
+      }
+      simd::prefetch(reinterpret_cast<const void*>(next));
+    }
+    next_ = next;
+    end_ = end;
+  }
 
   Matrix matrix_;
   Index bytes_ = 0, runs_ = 0, run_ = 0, rate_ = 0;

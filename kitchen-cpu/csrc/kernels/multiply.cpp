@@ -17,8 +17,12 @@ constexpr Index kSpanLength = 288;
 constexpr Index kBlockColumns = 256;
 // The rows of a block times the depth of the stack. This many keep the scratch under 5 MiB.
 constexpr Index kStackRows = 4096;
-// Rows of a are packed this many at a time: whole tiles, and whole vectors if a is transposed.
-constexpr Index kGroupRows = 96;
+// Rows of a are packed in groups. Those that lie along k stay in the L1 cache. Transposed ones need
+// whole vectors, and use most of each cache line.
+constexpr Index kGroupAlong = 2 * kTileRows;
+constexpr Index kGroupAcross = 96;
+// The next span of b is fetched during so many rows. Earlier, it would crowd this one out.
+constexpr Index kRowsAhead = 48;
 
 constexpr Index kLeftPitch = pitch_for(kSpanLength);
 constexpr Index kSumPitch = pitch_for(kBlockColumns);
@@ -55,7 +59,7 @@ class Worker {
       : order_(order),
         level_size_(round_up(block_rows, kTileStep) * kSumPitch),
         right_(scratch_.take(kBlockColumns / Vec::kSize * panel_size(kSpanLength))),
-        left_(scratch_.take(kGroupRows * kLeftPitch)),
+        left_(scratch_.take(kGroupAcross * kLeftPitch)),
         spare_(scratch_.take(kSumPitch)),
         instructions_(scratch_.take<Instruction>(kSpanLength)),
         places_(scratch_.take<Instruction::Place>(2 * kSpanLength + order.depth)),
@@ -106,30 +110,38 @@ class Worker {
   void run_span(const Product& block, const Span& span, const Span& next) {
     const Index rows = block.out.rows.size;
     const Index columns = block.out.columns.size;
+    const Index group_rows = block.a.columns.adjacent(block.a.dtype) ? kGroupAlong : kGroupAcross;
+    const auto tiles_in = [&](Index count) {
+      return divide_up(count, kTileRows) * divide_up(columns, Vec::kSize);
+    };
     const auto left = [&](const Span& span, Index first) {
-      const Index count = smaller(kGroupRows, rows - first);
+      const Index count = smaller(group_rows, rows - first);
       return block.a.with_rows(first, count).with_columns(span.first(), span.length());
     };
+    bool fetches_next = false;
     compile(span);
     panel_size_ = panel_size(span.length());
     pack_panels(block.b.with_rows(span.first(), span.length()), right_, span.length());
 
-    for (Index group = 0; group < rows; group += kGroupRows) {
-      const Index count = smaller(kGroupRows, rows - group);
+    for (Index group = 0; group < rows; group += group_rows) {
+      const Index count = smaller(group_rows, rows - group);
       pack(left(span, group), left_, kLeftPitch);
       clear(left_ + count * kLeftPitch, (round_up(count, kTileStep) - count) * kLeftPitch);
 
-      const Index tiles = divide_up(count, kTileRows) * divide_up(columns, Vec::kSize);
-      next_left_ = next_right_ = {};
       if (group + count < rows) {
-        next_left_ = {left(span, group + count), tiles};
+        next_left_ = {left(span, group + count), tiles_in(count)};
       } else if (!finishes_) {
-        next_left_ = {left(next, 0), tiles};
-        next_right_ = {block.b.with_rows(next.first(), next.length()), tiles};
+        next_left_ = {left(next, 0), tiles_in(count)};
       }
 
       for_each_tile(count, [&]<int Rows>(Tile<Rows>, Index first) {
         const float* const strip = left_ + first * kLeftPitch;
+        const Index rows_left = rows - group - first;
+        if (finishes_) {
+          upcoming_ = {block.out.with_rows(group + first, smaller(Rows, rows_left)), tiles_in(1)};
+        } else if (rows_left <= kRowsAhead && !std::exchange(fetches_next, true)) {
+          upcoming_ = {block.b.with_rows(next.first(), next.length()), tiles_in(rows_left)};
+        }
         order_.rounds ? run_strip<Rows, BFloat16>(strip, group + first, columns)
                       : run_strip<Rows, float>(strip, group + first, columns);
         for (Index row = 0; finishes_ && row < smaller(Rows, count - first); ++row) {
@@ -149,7 +161,7 @@ class Worker {
           [stack = stack_, tile = first_row * kSumPitch + column](const Instruction::Place* place)
               KITCHEN_LAMBDA { return stack + place->offset + (tile & place->tile_mask); };
       next_left_.step();
-      next_right_.step();
+      upcoming_.step();
       for (const Instruction* step = instructions_; step <= last; ++step) {
         float* const target = finishes_ && step == last ? stack_ + column : address(step->target);
         Tile<Rows> tile{};
@@ -183,7 +195,8 @@ class Worker {
   Index count_ = 0;
   Index panel_size_ = 0;
   bool finishes_ = false;
-  Prefetcher next_left_, next_right_;
+  Prefetcher next_left_;
+  Prefetcher upcoming_;  // The next span of b, or in the last span the rows of the result.
 };
 
 // Cuts `length` into `count` pieces that are whole units, and as even as can be.

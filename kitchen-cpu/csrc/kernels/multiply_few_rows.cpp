@@ -14,9 +14,8 @@ constexpr Index kPieceElements = 4096;
 struct Piece {
   const SumOrder& order;
   Matrix b;
-  const float* left;  // The rows of a.
-  Index left_pitch;
-  float* sums;  // The stack: levels of `Rows` rows. The result is left in the first.
+  const float* left;  // The columns of a, one after another.
+  float* sums;        // The stack: levels of `Rows` rows. The result is left in the first.
   Index pitch;
 };
 
@@ -30,57 +29,103 @@ KITCHEN_INLINE void push(const SumOrder& order, const SumOrder::Step& step, Vec 
   keep(stack + step.level() * level_size, sum);
 }
 
-// For a b whose columns are runs of memory, as in the weight of `linear`. A vector of them is
-// transposed in registers.
+// One leaf of as many columns as a register has lanes, for a b whose columns are runs of memory.
+template <int Rows, class T>
+class Chains {
+ public:
+  static constexpr Index kStep = kColumnsAcross<T>;
+
+  KITCHEN_INLINE Chains(const Piece& piece, const T* const* columns, const SumOrder::Step& step)
+      : columns_(columns), left_(piece.left), k_(step.begin), end_(step.end) {
+    unrolled<Rows>([&](int row) KITCHEN_LAMBDA { sums_[row] = simd::splat(0.0f); });
+  }
+
+  KITCHEN_INLINE Index steps_left() const { return (end_ - k_) / kStep; }
+
+  KITCHEN_INLINE void advance() {
+    // Four steps use a cache line of each column, so each step asks for a quarter of the next.
+    constexpr int kQuarter = simd::kLanes / 4;
+    const T* const* const turn = columns_ + (k_ / kStep & 3) * kQuarter;
+    unrolled<kQuarter>([&](int i)
+                           KITCHEN_LAMBDA { simd::prefetch(turn[i] + k_ + kAhead / sizeof(T)); });
+    for_each_column(columns_, k_, [&](int i, simd::Register x) KITCHEN_LAMBDA { add(k_ + i, x); });
+    k_ += kStep;
+  }
+
+  // Takes the last elements from a step that lies within the `length` of the columns.
+  KITCHEN_INLINE void finish(Index length, float* leaf) {
+    while (k_ + kStep <= end_) {
+      advance();
+    }
+    if (k_ < end_) {
+      simd::Register tail[kStep];
+      const Index start = smaller(k_, length - kStep);
+      for_each_column(columns_, start,
+                      [&](int i, simd::Register x) KITCHEN_LAMBDA { tail[i] = x; });
+      for (; k_ < end_; ++k_) {
+        add(k_, tail[k_ - start]);
+      }
+    }
+    unrolled<Rows>([&](int row)
+                       KITCHEN_LAMBDA { simd::keep(leaf + row * Vec::kSize, sums_[row]); });
+  }
+
+ private:
+  static constexpr Index kAhead = 384;  // Bytes.
+
+  KITCHEN_INLINE void add(Index k, simd::Register x) {
+    unrolled<Rows>([&](int row) KITCHEN_LAMBDA {
+      sums_[row] = simd::fused(simd::splat(left_[k * Rows + row]), x, sums_[row]);
+    });
+  }
+
+  const T* const* columns_;
+  const float* left_;
+  Index k_, end_;
+  simd::Register sums_[Rows];
+};
+
+// For a b whose columns are runs of memory, as in the weight of `linear`.
+//
+// Each lane works through its own run of columns, which makes long streams for the memory. Columns
+// often lie a multiple of 4 KiB apart and so share a set of the L1 cache, which holds 8 lines. So
+// the upper lanes work one leaf ahead of the lower.
 template <int Rows, class T>
 [[gnu::noinline]] void multiply_across(const Piece& piece) {
-  constexpr Index kStep = kColumnsAcross<T>;
-  const Matrix b = piece.b;
-  const Index length = b.rows.size;
-  const float* const left = piece.left;
-  const Index left_pitch = piece.left_pitch;
+  constexpr Index kLeafSize = Rows * Vec::kSize;
+  const Matrix& b = piece.b;
+  const SumOrder::Step* const steps = piece.order.begin();
+  const Index count = piece.order.end() - steps;
+  const Index run = divide_up(b.columns.size, Vec::kSize);
+  Scratch scratch;
+  float* const leaves = scratch.take(count * kLeafSize);
+  float* const stack = scratch.take(piece.order.depth * Vec::kSize);
 
-  for (Index first = 0; first < b.columns.size; first += Vec::kSize) {
+  for (Index first = 0; first < run; ++first) {
     const T* columns[Vec::kSize];
     for (Index lane = 0; lane < Vec::kSize; ++lane) {
-      const Index column = smaller(first + lane, b.columns.size - 1);
+      const Index column = smaller(lane * run + first, b.columns.size - 1);
       columns[lane] = reinterpret_cast<const T*>(b.data + b.columns[column]);
     }
-    // The hardware cannot follow so many streams. So the next columns are fetched as one stream.
-    const T* ahead = columns[Vec::kSize - 1] + length;
-
-    for (const SumOrder::Step& step : piece.order) {
-      Tile<Rows> tile{};
-      Index k = step.begin;
-      for (const Index end = step.end; k + kStep <= end; k += kStep) {
-        unrolled<kStep * Vec::kSize * sizeof(T) / 64>([&](int line) KITCHEN_LAMBDA {
-          simd::prefetch(ahead + k * Vec::kSize + line * 64 / sizeof(T));
-        });
-        unrolled<2>([&](int half) KITCHEN_LAMBDA {
-          for_each_column(
-              columns + half * simd::kLanes, k, [&](int i, simd::Register x) KITCHEN_LAMBDA {
-                tile.each([&](Index row, Vec& sum) KITCHEN_LAMBDA {
-                  simd::Register& lanes = half ? sum.high : sum.low;
-                  lanes = simd::fused(simd::splat(left[row * left_pitch + k + i]), x, lanes);
-                });
-              });
-        });
+    for (Index index = 0; index < count; ++index) {
+      const Index next = index + 1 < count ? index + 1 : 0;
+      Chains<Rows, T> lower(piece, columns, steps[index]);
+      Chains<Rows, T> upper(piece, columns + simd::kLanes, steps[next]);
+      for (Index left = smaller(lower.steps_left(), upper.steps_left()); left > 0; --left) {
+        lower.advance();
+        upper.advance();
       }
-      if (k < step.end) {
-        float tail[kStep * Vec::kSize];
-        const Index start = smaller(k, length - kStep);
-        pack(b.with_rows(start, kStep)
-                 .with_columns(first, smaller(Vec::kSize, b.columns.size - first)),
-             tail, Vec::kSize);
-        for (; k < step.end; ++k) {
-          tile.each([&](Index row, Vec& sum) KITCHEN_LAMBDA {
-            sum = fused(left[row * left_pitch + k], load(tail + (k - start) * Vec::kSize), sum);
-          });
-        }
+      lower.finish(b.rows.size, leaves + index * kLeafSize);
+      upper.finish(b.rows.size, leaves + next * kLeafSize + simd::kLanes);
+    }
+    for (Index row = 0; row < Rows; ++row) {
+      for (Index index = 0; index < count; ++index) {
+        const Vec leaf = load(leaves + index * kLeafSize + row * Vec::kSize);
+        push(piece.order, steps[index], leaf, stack, Vec::kSize);
       }
-      tile.each([&](Index row, Vec& sum) KITCHEN_LAMBDA {
-        push(piece.order, step, sum, piece.sums + row * piece.pitch + first, Rows * piece.pitch);
-      });
+      for (Index lane = 0; lane < Vec::kSize; ++lane) {
+        piece.sums[row * piece.pitch + lane * run + first] = stack[lane];
+      }
     }
   }
 }
@@ -94,9 +139,8 @@ KITCHEN_INLINE void add_rows(const Piece& piece, Index k, float* leaf) {
     rows[i] = reinterpret_cast<const T*>(piece.b.row(k + i));
     ahead[i] =
         reinterpret_cast<const T*>(piece.b.row(smaller(k + i + Count, piece.b.rows.size - 1)));
-    unrolled<Rows>([&](int row) KITCHEN_LAMBDA {
-      factors[i][row] = piece.left[row * piece.left_pitch + k + i];
-    });
+    unrolled<Rows>([&](int row)
+                       KITCHEN_LAMBDA { factors[i][row] = piece.left[(k + i) * Rows + row]; });
   });
   for_each_vector(piece.b.columns.size, [&, pitch = piece.pitch](auto at) KITCHEN_LAMBDA {
     Tile<Rows> tile;
@@ -135,6 +179,22 @@ template <int Rows, class T>
   }
 }
 
+// Writes the columns of `a` one after another.
+void interleave(const Matrix& a, float* target) {
+  const Index rows = a.rows.size, length = a.columns.size;
+  if (rows == 1) {
+    return pack(a, target, 0);
+  }
+  Scratch scratch;
+  float* const row = scratch.take(pitch_for(length));
+  for (Index index = 0; index < rows; ++index) {
+    pack(a.with_rows(index, 1), row, 0);
+    for (Index k = 0; k < length; ++k) {
+      target[k * rows + index] = row[k];
+    }
+  }
+}
+
 bool lies_along(const Matrix& b) { return b.columns.adjacent(b.dtype); }
 
 }  // namespace
@@ -151,7 +211,7 @@ void multiply_few_rows(const Product& product, const SumOrder& order, const Batc
   const Index length = product.a.columns.size;
   const Index vectors = divide_up(columns, Vec::kSize);
   const bool along = lies_along(product.b);
-  const Index widest = smaller(vectors, kPieceElements / rows / Vec::kSize / (along ? 1 : 8));
+  const Index widest = smaller(vectors, kPieceElements / rows / Vec::kSize);
 
   void (*kernel)(const Piece&) = nullptr;
   with_float_type(product.b.dtype, [&]<class T>() {
@@ -165,19 +225,18 @@ void multiply_few_rows(const Product& product, const SumOrder& order, const Batc
   parallel_for(
       batch.out.size * vectors, Vec::kSize * (length / 2 + 1), [&](Index begin, Index end) {
         Scratch scratch;
-        const Index left_pitch = pitch_for(length);
         const Index pitch = pitch_for(widest * Vec::kSize);
-        float* const left = scratch.take(rows * left_pitch);
+        float* const left = scratch.take(pitch_for(rows * length));
         float* const sums = scratch.take((order.depth + 1) * rows * pitch);
         float* const spare = scratch.take(pitch);
         for (Index next = begin; next < end;) {
           const Product entry = batch.entry(product, next / vectors);
           if (next == begin || next % vectors == 0) {
-            pack(entry.a, left, left_pitch);
+            interleave(entry.a, left);
           }
           const Index first = next % vectors * Vec::kSize;
           const Index count = smaller(columns - first, smaller(widest, end - next) * Vec::kSize);
-          kernel({order, entry.b.with_columns(first, count), left, left_pitch, sums, pitch});
+          kernel({order, entry.b.with_columns(first, count), left, sums, pitch});
           for (Index row = 0; row < rows; ++row) {
             entry.finish(order, row, first, count, sums + row * pitch, spare);
           }

@@ -22,6 +22,10 @@ struct Operands {
   Index length;
 };
 
+struct Idle {
+  KITCHEN_INLINE void operator()() const {}
+};
+
 template <int Rows>
 struct Tile {
   Vec rows[Rows];
@@ -31,19 +35,24 @@ struct Tile {
     unrolled<Rows>([&](auto row) KITCHEN_LAMBDA { body(Index{row}, rows[row]); });
   }
 
-  template <Index RowStride>
-  KITCHEN_INLINE void add_products(const Operands operands) {
+  // Calls `meanwhile()` once in four steps.
+  template <Index RowStride, class Meanwhile = Idle>
+  KITCHEN_INLINE void add_products(const Operands operands, Meanwhile meanwhile = {}) {
     const float* a = operands.a;
     const float* b = operands.b;
     const auto step = [&](int) KITCHEN_LAMBDA {
       const Vec right = load(b);
-      each([&](Index row, Vec& sum)
-               KITCHEN_LAMBDA { sum = fused(a[row * RowStride], right, sum); });
+      each([&](Index row, Vec& sum) KITCHEN_LAMBDA {
+        const simd::Register left = simd::splat(a[row * RowStride]);
+        simd::accumulate(sum.low, left, right.low);
+        simd::accumulate(sum.high, left, right.high);
+      });
       a += operands.a_step;
       b += operands.b_step;
     };
     Index left = operands.length;
     for (; left >= 4; left -= 4) {
+      meanwhile();
       unrolled<4>(step);
     }
     for (; left > 0; --left) {

@@ -25,6 +25,9 @@ KITCHEN_INLINE Register negate(Register a) { return _mm256_xor_ps(a, splat(-0.0f
 KITCHEN_INLINE Register fused(Register a, Register b, Register c) {
   return _mm256_fmadd_ps(a, b, c);
 }
+KITCHEN_INLINE void accumulate(Register& sum, Register a, Register b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+}
 KITCHEN_INLINE Register lesser(Register a, Register b) { return _mm256_min_ps(a, b); }
 KITCHEN_INLINE Register greater(Register a, Register b) { return _mm256_max_ps(a, b); }
 KITCHEN_INLINE Register magnitude(Register a) { return _mm256_andnot_ps(splat(-0.0f), a); }

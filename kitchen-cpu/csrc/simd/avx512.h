@@ -28,6 +28,9 @@ KITCHEN_INLINE Register negate(Register a) { return _mm512_xor_ps(a, splat(-0.0f
 KITCHEN_INLINE Register fused(Register a, Register b, Register c) {
   return _mm512_fmadd_ps(a, b, c);
 }
+KITCHEN_INLINE void accumulate(Register& sum, Register a, Register b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
 KITCHEN_INLINE Register lesser(Register a, Register b) { return _mm512_min_ps(a, b); }
 KITCHEN_INLINE Register greater(Register a, Register b) { return _mm512_max_ps(a, b); }
 KITCHEN_INLINE Register magnitude(Register a) { return _mm512_abs_ps(a); }

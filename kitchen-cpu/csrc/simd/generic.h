@@ -38,6 +38,9 @@ KITCHEN_INLINE Register if_at_most(Register a, Register b, Register yes, Registe
   return c;
 }
 
+// `fused`, in place and in order. Left free to reorder a tile of these, GCC spills its sums on x86.
+KITCHEN_INLINE void accumulate(Register& sum, Register a, Register b) { sum = fused(a, b, sum); }
+
 [[gnu::noinline, gnu::const]] inline Register ceiling(Register a) {
   return Register{std::ceil(a[0]), std::ceil(a[1]), std::ceil(a[2]), std::ceil(a[3])};
 }

@@ -23,6 +23,7 @@ KITCHEN_INLINE Register multiply(Register a, Register b) { return vmulq_f32(a, b
 KITCHEN_INLINE Register divide(Register a, Register b) { return vdivq_f32(a, b); }
 KITCHEN_INLINE Register negate(Register a) { return vnegq_f32(a); }
 KITCHEN_INLINE Register fused(Register a, Register b, Register c) { return vfmaq_f32(c, a, b); }
+KITCHEN_INLINE void accumulate(Register& sum, Register a, Register b) { sum = fused(a, b, sum); }
 // vminq and vmaxq treat NaN and the two zeros in their own way.
 KITCHEN_INLINE Register lesser(Register a, Register b) { return vbslq_f32(vcltq_f32(a, b), a, b); }
 KITCHEN_INLINE Register greater(Register a, Register b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
