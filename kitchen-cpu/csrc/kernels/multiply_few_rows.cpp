@@ -71,7 +71,7 @@ class Chains {
   }
 
  private:
-  static constexpr Index kAhead = 384;  // Bytes.
+  static constexpr Index kAhead = 320;  // Bytes.
 
   KITCHEN_INLINE void add(Index k, simd::Register x) {
     unrolled<Rows>([&](int row) KITCHEN_LAMBDA {
@@ -222,27 +222,29 @@ void multiply_few_rows(const Product& product, const SumOrder& order, const Batc
     });
   });
 
-  parallel_for(
-      batch.out.size * vectors, Vec::kSize * (length / 2 + 1), [&](Index begin, Index end) {
-        Scratch scratch;
-        const Index pitch = pitch_for(widest * Vec::kSize);
-        float* const left = scratch.take(pitch_for(rows * length));
-        float* const sums = scratch.take((order.depth + 1) * rows * pitch);
-        float* const spare = scratch.take(pitch);
-        for (Index next = begin; next < end;) {
-          const Product entry = batch.entry(product, next / vectors);
-          if (next == begin || next % vectors == 0) {
-            interleave(entry.a, left);
-          }
-          const Index first = next % vectors * Vec::kSize;
-          const Index count = smaller(columns - first, smaller(widest, end - next) * Vec::kSize);
-          kernel({order, entry.b.with_columns(first, count), left, sums, pitch});
-          for (Index row = 0; row < rows; ++row) {
-            entry.finish(order, row, first, count, sums + row * pitch, spare);
-          }
-          next += divide_up(count, Vec::kSize);
-        }
-      });
+  parallel_for(batch.out.size * vectors, Vec::kSize * (length + 1), [&](Index begin, Index end) {
+    Scratch scratch;
+    const Index pitch = pitch_for(widest * Vec::kSize);
+    float* const left = scratch.take(pitch_for(rows * length));
+    float* const sums = scratch.take((order.depth + 1) * rows * pitch);
+    float* const spare = scratch.take(pitch);
+    for (Index next = begin; next < end;) {
+      const Product entry = batch.entry(product, next / vectors);
+      if (next == begin || next % vectors == 0) {
+        interleave(entry.a, left);
+      }
+      const Index first = next % vectors * Vec::kSize;
+      const Index most = smaller(smaller(widest, end - next), vectors - next % vectors);
+      // An odd run keeps the lanes' streams from lying a multiple of 4 KiB apart, if anything does.
+      const Index run = along ? most : (most - 1) | 1;
+      const Index count = smaller(columns - first, run * Vec::kSize);
+      kernel({order, entry.b.with_columns(first, count), left, sums, pitch});
+      for (Index row = 0; row < rows; ++row) {
+        entry.finish(order, row, first, count, sums + row * pitch, spare);
+      }
+      next += run;
+    }
+  });
 }
 
 }  // namespace kitchen::cpu::KITCHEN_ISA
