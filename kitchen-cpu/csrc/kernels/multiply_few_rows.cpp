@@ -9,6 +9,8 @@ namespace {
 constexpr int kMostRows = 4;
 // The sums of a piece of the result stay in the L1 cache.
 constexpr Index kPieceElements = 4096;
+// How many bytes ahead to fetch in a column. More would crowd the L1 cache.
+constexpr Index kAhead = 320;
 
 // One thread's piece of the result, with its operands.
 struct Piece {
@@ -71,8 +73,6 @@ class Chains {
   }
 
  private:
-  static constexpr Index kAhead = 320;  // Bytes.
-
   KITCHEN_INLINE void add(Index k, simd::Register x) {
     unrolled<Rows>([&](int row) KITCHEN_LAMBDA {
       sums_[row] = simd::fused(simd::splat(left_[k * Rows + row]), x, sums_[row]);
@@ -101,6 +101,11 @@ template <int Rows, class T>
   float* const leaves = scratch.take(count * kLeafSize);
   float* const stack = scratch.take(piece.order.depth * Vec::kSize);
 
+  for (Index byte = 0; byte < kAhead; byte += 64) {
+    for (Index column = 0; column < b.columns.size; column += run) {
+      simd::prefetch(b.data + b.columns[column] + byte);
+    }
+  }
   for (Index first = 0; first < run; ++first) {
     const T* columns[Vec::kSize];
     for (Index lane = 0; lane < Vec::kSize; ++lane) {

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import os
 
+import torch
+
 from kitchen.backend import Backend, Kernel, hookimpl
 
 KITCHEN_API = 1
@@ -37,14 +39,15 @@ def _probe() -> None:
 
 
 def _kernels() -> list[Kernel]:
-    from kitchen_cpu import _native, kernels
+    from kitchen_cpu import _native, kernels, ranking
 
     def launcher(name: str) -> kernels.Launcher:
         return functools.partial(_native.Launch, _native.find(_instruction_set(), name))
 
     # Plain C++ is slower than PyTorch, so unless asked for it serves only deterministic mode.
-    last_resort = _instruction_set() == "generic" and not _forced()
-    return kernels.table(launcher, priority=-1 if last_resort else None)
+    if _instruction_set() == "generic" and not _forced():
+        return kernels.table(launcher, priority=-1)
+    return list(ranking.ranked(kernels.table(launcher), torch.cpu.get_capabilities()))
 
 
 @hookimpl
