@@ -186,9 +186,27 @@ def test_the_last_bit_of_the_frequencies_does_not_count_but_a_real_change_does(r
     assert error(changed, logits(model, ids)) < 1e-5 < error(changed, before)
 
 
-def test_the_error_is_no_worse_than_stock_bf16s(stock):
+@pytest.mark.parametrize(
+    "casts", ["bfloat16", "half", "bfloat16 float", "half bfloat16", "bfloat16 half"]
+)
+def test_a_model_that_was_cast_has_the_bits_of_its_checkpoint(casts, build, tmp_path):
+    model, ids = build(head_dim=64, rope_parameters={"rope_theta": 1e7}), tokens(1, 40)
+    kitchen.patch(model, deterministic="portable")
+    for cast in casts.split():
+        getattr(model, cast)()
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    kitchen.patch(loaded, deterministic="portable")
+    assert_same_bits(logits(model, ids), logits(loaded, ids))
+    model.model.rotary_emb.inv_freq *= 1.02
+    assert not torch.equal(logits(model, ids), logits(loaded, ids))
+
+
+def test_the_error_is_no_worse_than_stock_bf16s(stock, tmp_path):
+    stock.save_pretrained(tmp_path)  # Unlike a cast, loading leaves RoPE's frequencies in fp32.
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
     ids = tokens(1, 48)
-    stock_logits = logits(stock if stock.dtype == torch.bfloat16 else stock.bfloat16(), ids)
+    stock_logits = logits(stock, ids)
     exact = logits(copy.deepcopy(stock).double(), ids)
     kitchen.patch(stock, deterministic="portable")
     assert error(logits(stock, ids), exact) <= error(stock_logits, exact)

@@ -2,6 +2,7 @@
 
 A model computes them when it is built, and they are in no checkpoint. PyTorch's `pow` may differ
 in its last bit between instruction sets and devices, and every angle would follow.
+`model.to(dtype)` rounds them further, which loading the same weights in that dtype does not.
 """
 
 from __future__ import annotations
@@ -16,6 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # Some ten units in the last place of fp32. Scaling rules magnify the error of the power.
 _NEAR = 2.0**-20
+# What rounding to bf16 and to fp16, one after the other, may do. The step is fp16's smallest.
+_NEAR_IN_16_BITS, _STEP = 2.0**-8 + 2.0**-10, 2.0**-24
+# The bits of an fp32 number that neither bf16 nor fp16 has.
+_LOW_BITS = (1 << 13) - 1
 
 
 def portable_frequencies(maker: nn.Module) -> dict[str, tuple[float, ...]]:
@@ -38,7 +43,10 @@ def snapped(frequencies: Tensor, portable: Tensor) -> Tensor:
     if frequencies.shape != portable.shape or frequencies.requires_grad:
         return frequencies
     portable = portable.to(frequencies.device)
-    return portable.where((frequencies - portable).abs() <= portable * _NEAR, frequencies)
+    distance = (frequencies - portable).abs()
+    short = (frequencies.view(torch.int32) & _LOW_BITS) == 0
+    were_cast = (short & (distance <= portable * _NEAR_IN_16_BITS + _STEP)).all()
+    return portable.where(were_cast | (distance <= portable * _NEAR), frequencies)
 
 
 class _RoundedPowers(TorchDispatchMode):
