@@ -1,6 +1,8 @@
 """Deterministic mode refuses a model whose arithmetic it does not cover, and names the part."""
 
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -161,3 +163,28 @@ def test_a_compiled_layer_is_still_compiled_after_the_first_call(build, ids):
     model.model.layers[0].compile(backend=lambda graph, _: graphs.append(graph) or graph.forward)
     first, second = (model(ids, use_cache=False).logits for _ in range(2))
     assert len(graphs) == 1 and torch.equal(first, second)
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+def test_first_calls_that_overlap_leave_the_compiler_on():
+    models = [nn.Sequential(nn.Linear(8, 8)) for _ in range(2)]
+    x, graphs = torch.ones(2, 8), []
+    first_is_in, second_is_in = threading.Event(), threading.Event()
+
+    def wait_for_the_second(*unused):
+        first_is_in.set()
+        assert second_is_in.wait(30)
+
+    def outlast_the_first(*unused):
+        second_is_in.set()
+        first.result(30)
+
+    for model, hook in zip(models, (wait_for_the_second, outlast_the_first), strict=True):
+        kitchen.patch(model, deterministic=True)
+        model[0].register_forward_hook(hook)
+    with torch.compiler.set_stance("default"), ThreadPoolExecutor(1) as pool:
+        first = pool.submit(models[0], x)
+        assert first_is_in.wait(30)
+        models[1](x)
+        torch.compile(lambda x: x + 1, backend=lambda g, _: graphs.append(g) or g.forward)(x)
+    assert len(graphs) == 1

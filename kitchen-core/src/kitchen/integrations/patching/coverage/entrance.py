@@ -6,6 +6,7 @@ a `with` block round a model that was patched without a mode.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 from collections.abc import Hashable
@@ -30,6 +31,30 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+class _Eager:
+    """Turns `torch.compile` off until the last thread leaves, since the stance is the process's."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._threads = 0
+        self._stance = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._threads:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._threads += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._threads -= 1
+            if not self._threads:
+                self._stance.close()
+
+
+_eager = _Eager()
 
 
 class _Passed:
@@ -84,7 +109,7 @@ def _watched(function: Function, model: nn.Module, args: Any, kwargs: dict[str, 
     guarantee = modes.parse(modes.state.mode).guarantee
     watch = Watch(model, guarantee is Guarantee.PORTABLE)
     # Dynamo would give up for good on a compiled layer that it met under a dispatch mode.
-    with torch.compiler.set_stance("force_eager"), watch:
+    with _eager, watch:
         result = function(model, *args, **kwargs)
     # What a hook computes on the side, for a log, is no concern of ours.
     if findings := watch.reaching(result):
