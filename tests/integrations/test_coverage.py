@@ -135,6 +135,31 @@ def test_dropout_is_refused_only_in_training(build, ids):
     assert "resid_dropout" in refusal(model.train(), ids)
 
 
+@pytest.mark.parametrize("setting", [("training", False, True), ("p", 0.0, 0.1)])
+def test_dropout_that_is_turned_on_after_the_first_call_is_refused(setting, build, ids):
+    name, off, on = setting
+    model = build("gpt2", embd_pdrop=0.1).train()
+    kitchen.patch(model, deterministic=True)
+    setattr(model.transformer.drop, name, off)
+    model(ids)
+    setattr(model.transformer.drop, name, on)
+    message = refusal(model, ids)
+    assert "transformer.drop uses random numbers" in message and "set its `p` to 0" in message
+
+
+def test_a_new_head_or_embedding_asks_for_another_patch(build, ids):
+    model = build(tie_word_embeddings=False)
+    kitchen.patch(model, deterministic=True)
+    model.resize_token_embeddings(100, mean_resizing=False)
+    message = refusal(model, ids)
+    assert "at lm_head" in message and "patch again" in message
+    kitchen.patch(model, deterministic=True)
+    assert model(ids).logits.shape[-1] == 100
+    model.set_input_embeddings(nn.Embedding(100, 32))
+    message = refusal(model, ids)
+    assert "at model.embed_tokens" in message and "patch again" in message
+
+
 def test_a_loss_of_the_users_is_kept_and_checked(build, ids):
     model = build()
     kitchen.patch(model, deterministic=True)

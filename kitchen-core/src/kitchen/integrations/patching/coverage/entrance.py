@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.compiler import is_compiling
+from torch.nn.modules.dropout import _DropoutNd
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kitchen.dispatch import modes
@@ -65,6 +66,12 @@ class _Passed:
         self._tables = [module._modules for module in model.modules() if module._modules]
         self._attributes = [vars(module) for module in model.modules() if module is not model]
         self._parts = self._list_parts()
+        self._dropouts = [module for module in model.modules() if isinstance(module, _DropoutNd)]
+
+    def switches(self) -> Hashable:
+        """Return what may turn dropout on in a part of the model."""
+        training = map(dict.get, self._attributes, itertools.repeat("training"))
+        return (*training, *(dropout.p > 0 for dropout in self._dropouts))
 
     def is_current(self) -> bool:
         return self._parts == self._list_parts()
@@ -90,7 +97,7 @@ class Entrance(Replacement):
             if passed is None or not passed.is_current():
                 passed = records[module] = _Passed(module)
             given = frozenset(name for name, value in kwargs.items() if value is not None)
-            kind = (modes.state.mode, module.training, len(args), given)
+            kind = (modes.state.mode, module.training, passed.switches(), len(args), given)
             _thread.inside = True
             try:
                 # The callback is set where torch.compile has fallen back to eager code.
@@ -113,8 +120,19 @@ def _watched(function: Function, model: nn.Module, args: Any, kwargs: dict[str, 
         result = function(model, *args, **kwargs)
     # What a hook computes on the side, for a log, is no concern of ours.
     if findings := watch.reaching(result):
-        raise refusal(model, str(guarantee), findings, {})
+        raise refusal(model, str(guarantee), findings, _reasons(model))
     return result
+
+
+def _reasons(model: nn.Module) -> dict[str, str]:
+    """Say what to do about the parts that have changed since `patch`."""
+    reasons = {}
+    for name, module in model.named_modules():
+        if isinstance(module, _DropoutNd):
+            reasons[name] = "set its `p` to 0, or call `eval()` on it"
+        elif isinstance(module, nn.Linear | nn.Embedding) and "forward" not in vars(module):
+            reasons[name] = "if it is new, as after `resize_token_embeddings`, patch again"
+    return reasons
 
 
 def rehearsing() -> None:

@@ -35,6 +35,8 @@ def objection(
         return f"random numbers (`{name}`)"
     if operator.namespace == "kitchen" or not floats:
         return None
+    if name == "embedding" and args[0].requires_grad:  # A real backward pass is not watched.
+        return "`embedding`, whose gradient is a sum"
     if name == "index_put":
         return "`index_put` that accumulates" if len(args) > 3 and args[3] else None
     if operator.namespace != "aten" or name not in _SAME_EVERYWHERE:
