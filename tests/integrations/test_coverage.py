@@ -68,6 +68,7 @@ UNCOVERED = {
     "random numbers": lambda x: x * torch.rand_like(x),
     "`mean`": lambda x: x * x.mean().item(),
     "`sum` for a gradient": lambda x: x * x[:1],
+    "`index_put` that accumulates": lambda x: x[[0, 0], [1, 1]],
 }
 
 

@@ -224,6 +224,23 @@ def test_a_block_gives_the_bits_of_a_bound_mode(build):
     assert_same_bits(logits(model, ids, attention_mask=mask), in_block)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_reward_model(family, build):
+    config, ids = build(family, num_labels=1).config, tokens(2, 9)
+    torch.manual_seed(0)
+    stock = transformers.AutoModelForSequenceClassification.from_config(config)
+    model = copy.deepcopy(stock)
+    kitchen.patch(model, deterministic="portable")
+    ids[0, 5:] = config.pad_token_id
+    for each in (model, stock.double()):
+        each(ids, attention_mask=ids != config.pad_token_id).logits.sum().backward()
+    gradients = [torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (model, stock)]
+    assert error(*gradients) < 1e-5
+    left = ids.roll(4, 1)
+    padded = logits(model, left, attention_mask=left != config.pad_token_id)
+    assert_same_bits(padded[:1], logits(model, ids[:1, :5]))
+
+
 def test_under_autocast(build):
     model, ids = build(), tokens(1, 20)
     kitchen.patch(model, deterministic="portable")

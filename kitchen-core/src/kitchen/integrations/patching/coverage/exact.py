@@ -38,7 +38,8 @@ def objection(
     if name == "embedding" and args[0].requires_grad:  # A real backward pass is not watched.
         return "`embedding`, whose gradient is a sum"
     if name == "index_put":
-        return "`index_put` that accumulates" if len(args) > 3 and args[3] else None
+        sums = len(args) > 3 and args[3] and not _one_for_each_row(args[0], args[1])
+        return "`index_put` that accumulates" if sums else None
     if operator.namespace != "aten" or name not in _SAME_EVERYWHERE:
         return f"`{name}`"
     if name in ("add", "sub", "rsub") and kwargs.get("alpha", [*args, 1][2]) != 1:
@@ -47,3 +48,10 @@ def objection(
         # A GPU multiplies by the reciprocal, which is the same only for a power of two.
         return None if abs(math.frexp(args[1])[0]) == 0.5 else "`div` by a Python number"
     return None
+
+
+def _one_for_each_row(target: Tensor, indices: Sequence[Tensor | None]) -> bool:
+    """Is this `target[arange(rows), chosen]`? Then no place comes twice, whatever is chosen."""
+    rows = list(range(len(target)))
+    vectors = [each for each in indices if each is not None and each.shape == (len(rows),)]
+    return len(vectors) == len(indices) > 1 and vectors[0].tolist() == rows
