@@ -130,6 +130,19 @@ def test_generate_gives_the_stock_logits(name, level, pair, ids):
             assert error(torch.stack(found.logits), torch.stack(expected.logits)) < 1e-5, way
 
 
+@pytest.mark.parametrize("shape", [(2, 6), (2, 8), (3, 7), (2, 7, 7)])
+def test_a_mask_of_the_wrong_shape_is_an_error(shape, pair, ids):
+    stock, patched = pair("llama", None)
+    mask = torch.ones(shape, dtype=torch.int64)
+    mask[0, 0] = 0
+    with kitchen.deterministic(), pytest.raises(ValueError, match=r"`attention_mask` .* \[2, 7\]"):
+        patched(ids, attention_mask=mask, use_cache=False)
+    if shape[0] == 2:  # transformers ignores further rows.
+        for model in (stock, patched):
+            with pytest.raises(RuntimeError):
+                model(ids, attention_mask=mask, use_cache=False)
+
+
 def test_a_call_that_is_not_causal(pair, ids):
     stock, patched = pair("llama", "portable")
     torch.testing.assert_close(*(model(ids, is_causal=False).logits for model in (patched, stock)))

@@ -88,6 +88,8 @@ def _fill_in_positions(arguments: dict[str, Any]) -> None:
             positions = positions + cache.get_seq_length()
         if isinstance(mask, Tensor) and mask.ndim == tokens.ndim + 2 - axes:
             counts = (mask != 0).reshape(-1, mask.shape[-1]).cumsum(1).to(tokens.device)
+            if len(counts) not in (1, batch):
+                raise _misfit(mask, batch, length)
             # A mask may be too short. Then the stock code takes the rest for padding.
             positions = (counts[:, positions.clamp(max=mask.shape[-1] - 1)] - 1).clamp(min=0)
         elif mask is None and cache is None and is_compiling():
@@ -95,6 +97,22 @@ def _fill_in_positions(arguments: dict[str, Any]) -> None:
             arguments["attention_mask"] = tokens.new_ones(batch, length, dtype=torch.bool)
     if positions.ndim <= 2:
         arguments["position_ids"] = positions.expand(batch, -1)
+
+
+def _misfit(mask: Tensor, batch: int, length: int) -> ValueError:
+    return ValueError(
+        f"`attention_mask` has shape {list(mask.shape)}, but must be [{batch}, {length}], with a"
+        " further column for each token in the cache"
+    )
+
+
+def _fits(request: dict[str, Any], cached: bool) -> bool:
+    """With a cache, transformers cuts or extends a mask. Without one, its attention would fail."""
+    mask = request["attention_mask"]
+    if mask is None:
+        return True
+    rows_fit = mask.ndim == 2 and mask.shape[0] in (1, request["batch_size"])
+    return rows_fit and (cached or mask.shape[1] == request["q_length"])
 
 
 class _Requests:
@@ -126,6 +144,10 @@ def _builder(stock: Function) -> Function:
         request = request_of(**arguments)
         if type(request) is not dict:  # The caller's own mask, or one that is not causal.
             return request
+        if not _fits(request, _cache(arguments) is not None):
+            if exact:
+                raise _misfit(request["attention_mask"], request["batch_size"], request["q_length"])
+            return stock(**arguments)
         may_be_packed = request["attention_mask"] is None and _cache(arguments) is None
         packed = arguments.get("position_ids") if may_be_packed else None
         if exact:
