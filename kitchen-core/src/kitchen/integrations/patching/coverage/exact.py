@@ -52,6 +52,9 @@ def objection(
 
 def _one_for_each_row(target: Tensor, indices: Sequence[Tensor | None]) -> bool:
     """Is this `target[arange(rows), chosen]`? Then no place comes twice, whatever is chosen."""
-    rows = list(range(len(target)))
-    vectors = [each for each in indices if each is not None and each.shape == (len(rows),)]
-    return len(vectors) == len(indices) > 1 and vectors[0].tolist() == rows
+    vectors = [
+        each
+        for each in indices
+        if each is not None and each.dtype == torch.int64 and each.shape == target.shape[:1]
+    ]
+    return len(vectors) == len(indices) > 1 and vectors[0].tolist() == list(range(len(target)))
