@@ -19,6 +19,8 @@ namespace {
 
 // Below this many elements, handing the GIL over costs more than the kernel does.
 constexpr Index kElementsWorthTheGil = 2048;
+// A smaller output usually gets memory that is mapped already, and the advice takes up to 40 us.
+constexpr Index kBytesWorthAdvice = 8 << 20;
 
 // PyTorch's dtype objects in the order of DType, its tensor type and one method. They live for
 // ever.
@@ -131,7 +133,10 @@ class Launch {
     const nb::gil_scoped_release release;
     for (std::size_t index = input_count_; index < tensors_.size(); ++index) {
       const Tensor& output = call.tensors[index];
-      advise_huge_pages(output.data, output.numel() * item_size(output.dtype));
+      if (const Index bytes = output.numel() * item_size(output.dtype);
+          bytes >= kBytesWorthAdvice) {
+        advise_huge_pages(output.data, bytes);
+      }
     }
     run_kernel(function_, call);
   }

@@ -68,3 +68,8 @@ def test_the_sign_of_a_zero_scalar_does_not_depend_on_earlier_calls():
         for alpha in alphas:
             result = kitchen.add(torch.full((width,), -0.0), torch.ones(width), alpha=alpha)
             assert math.copysign(1, result[0]) == 1
+
+
+def test_vmap_refuses_an_empty_batch_clearly():
+    with pytest.raises(ValueError, match="over an axis of size 0"):
+        torch.vmap(kitchen.silu)(torch.ones(0, 8))

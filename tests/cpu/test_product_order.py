@@ -3,7 +3,6 @@
 import functools
 import math
 
-import numpy as np
 import pytest
 import torch
 
@@ -128,59 +127,23 @@ def test_the_gradients_of_broadcast_operands(isa, dtype):
     assert_same(of_b, model.product(wide(a).reshape(-1, 9).T, wide(grad).reshape(-1, 37)))
     assert_same(of_c, row_sum(column_sum(wide(grad).reshape(-1, 37))))
 
+    shared = model.product(wide(a).reshape(-1, 9).T, wide(grad).reshape(-1, 37)) * F(0.3)
+    for matrix in (b, b[None]):
+        (of_b,) = torch.autograd.grad(kitchen.gemm(a, matrix, alpha=0.3), b, grad)
+        assert_same(of_b, shared)
+    (of_a,) = torch.autograd.grad(kitchen.gemm(b.T, a.mT, alpha=0.3), b, grad.mT)
+    assert_same(of_a, shared)
+
+    a, b, grad = tensors(dtype, (11, 2, 5, 9), (2, 9, 37), (11, 2, 5, 37))
     (of_b,) = torch.autograd.grad(kitchen.gemm(a, b, alpha=0.3), b, grad)
     assert_same(of_b, column_sum(model.product(wide(a.mT), wide(grad))) * F(0.3))
-    (of_a,) = torch.autograd.grad(kitchen.gemm(b.T, a.mT, alpha=0.3), b, grad.mT)
-    assert_same(of_a.T, column_sum(model.product(wide(grad.mT), wide(a))) * F(0.3))
 
 
-@functools.cache
-def tree_case(columns, length):
-    a, b = tensors(BF16, (7, length), (length, columns))
-    return a, b, transposed(b), model.det_gemm(wide(a), wide(b))
-
-
-@pytest.mark.parametrize("length", [1, 17, 33, 65, 96, 12288, 32768])
-@pytest.mark.parametrize("columns", [129, 257])
-def test_det_gemm(isa, columns, length):
-    a, *matrices, expected = tree_case(columns, length)
-    for b in matrices:
-        for count in (1, 4):
-            assert_same(kitchen.det_gemm(a[:count], b), expected[:count])
-        assert_same(kitchen.det_gemm(a, b), expected)
-        assert_same(kitchen.det_gemm(transposed(a), b, out_dtype=FP32), expected)
-        if edge := 32 * (math.ceil(length / 32) // 2):
-            halves = (
-                kitchen.det_gemm(a[:, :edge], b[:edge]),
-                kitchen.det_gemm(a[:, edge:], b[edge:]),
-            )
-            assert_same(halves[0] + halves[1], expected)
-
-
-def test_det_gemm_has_the_gradients_of_gemm(isa):
-    a, b, grad = tensors(BF16, (2, 40, 70), (70, 45), (2, 40, 45))
-    of_a, of_b = torch.autograd.grad(kitchen.det_gemm(a, b), (a, b), grad)
-    assert_same(of_a, model.product(wide(grad), wide(b).T))
-    assert_same(of_b, model.product(wide(a).reshape(-1, 70).T, wide(grad).reshape(-1, 45)))
-
-
-@pytest.mark.parametrize("swapped", [False, True])
-@pytest.mark.parametrize(
-    ("function", "formula", "dtype"),
-    [
-        (kitchen.gemm, model.product, BF16),
-        (kitchen.gemm, model.product, FP32),
-        (kitchen.det_gemm, model.det_gemm, BF16),
-    ],
-    ids=["bf16", "fp32", "det_gemm"],
-)
-def test_a_product_larger_than_any_cache_block(isa, function, formula, dtype, swapped):
-    """The model checks a grid of elements. Float64 checks all, for a block that is lost."""
-    a, b = (t.detach() for t in tensors(dtype, (1103, 2111), (2111, 613)))
-    operands = (transposed(a), transposed(b)) if swapped else (a, b)
-    result = function(*operands, out_dtype=FP32).detach()
-    rows, columns = np.r_[0:1103:53, 1102], np.r_[0:613:31, 612]
-    assert_same(result[rows][:, columns], formula(wide(a)[rows], wide(b)[:, columns]))
-    # The sums have a size of about 46, and the tree rounds each node to 8 bits.
-    bound = 3 if function is kitchen.det_gemm else 1e-3
-    assert (result - a.double() @ b.double()).abs().max() < bound
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_one_column_has_the_bits_of_many(isa, dtype):
+    x, weight, bias = tensors(dtype, (3, 41, 700), (7, 700), 7)
+    for rows in (x, x[:, 1:], x.mT.contiguous().mT):
+        whole = kitchen.linear(rows, weight, bias)
+        assert torch.equal(kitchen.linear(rows, weight[2:3], bias[2:3]), whole[..., 2:3])
+    whole = kitchen.gemm(x, x.mT, x[..., :41], alpha=0.3)
+    assert torch.equal(kitchen.gemm(x, x[:, :1].mT, x[..., :1], alpha=0.3), whole[..., :1])

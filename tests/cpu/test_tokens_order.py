@@ -25,7 +25,7 @@ BF16, FP32 = torch.bfloat16, torch.float32
 
 
 # 5 logits leave parts empty, and 17011 make three leaves in each.
-@pytest.mark.parametrize("size", [1, 5, 1003, 17011])
+@pytest.mark.parametrize("size", [1, 5, 93, 256, 257, 1003, 17011])
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_logp(isa, dtype, temperature, size):
@@ -93,7 +93,15 @@ def fused_and_unfused(hidden, weight, bias, targets, entropy):
 # The kernels take a part of the vocabulary and of the tokens at a time, so each is long once.
 @pytest.mark.parametrize(
     ("tokens", "vocabulary", "width"),
-    [(1, 5, 3), (1, 40003, 24), (4, 9001, 45), (70, 40003, 24), (2200, 1500, 9), (9, 300, 2100)],
+    [
+        (1, 5, 3),
+        (1100, 65, 9),
+        (1, 40003, 24),
+        (4, 9001, 45),
+        (70, 40003, 24),
+        (2200, 1500, 9),
+        (9, 300, 2100),
+    ],
 )
 @pytest.mark.parametrize("plain", [False, True], ids=["entropy and bias", "plain"])
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)

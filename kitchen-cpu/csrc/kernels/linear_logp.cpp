@@ -42,10 +42,13 @@ class Projection {
     return matrix;
   }
 
+  // So small a vocabulary is not cut into its parts.
+  bool is_one_chunk() const { return weight.rows.size <= kLogitLeaf; }
+
   // How many logits of each of so many rows to hold: 8 MiB in all, or a block for each thread.
   Index chunk_width(Index rows) const {
     const Index wanted = larger(Index{2} << 20, 256 * 1024 * thread_count()) / larger(rows, 1);
-    const Index part = divide_up(weight.rows.size, kParts);
+    const Index part = divide_up(weight.rows.size, is_one_chunk() ? 1 : kParts);
     return smaller(part, round_up(larger(wanted, 1), kLogitLeaf));
   }
 
@@ -70,8 +73,12 @@ class Projection {
 // The gradient of `hidden`, whose sum over the vocabulary comes a chunk at a time.
 class HiddenGradient {
  public:
-  HiddenGradient(Index rows, Index width, Scratch& scratch)
-      : rows_(rows), width_(width), levels_(scratch.take(kLevels * rows * width)) {}
+  // An absent target has no rows, so nothing is done for it.
+  HiddenGradient(const Matrix& target, Scratch& scratch)
+      : target_(target),
+        rows_(target.present() ? target.rows.size : 0),
+        width_(target.columns.size),
+        levels_(scratch.take(kLevels * rows_ * width_)) {}
 
   void add(const Matrix& grad_logits, const Matrix& weight, bool starts_part) {
     Scratch scratch;
@@ -91,10 +98,10 @@ class HiddenGradient {
     }
   }
 
-  void store(const Matrix& target) const {
+  void store() const {
     parallel_for(rows_, width_, [&](Index begin, Index end) {
       for (Index row = begin; row < end; ++row) {
-        store_row(target, row, level(0) + row * width_);
+        store_row(target_, row, level(0) + row * width_);
       }
     });
   }
@@ -104,6 +111,7 @@ class HiddenGradient {
 
   float* level(int index) const { return levels_ + index * rows_ * width_; }
 
+  const Matrix& target_;
   Index rows_, width_;
   float* levels_;
   int height_ = 0;
@@ -129,8 +137,11 @@ void linear_logp(const Call& call) {
   float* const logits = scratch.take(most_rows * pitch);
   for (Index top = 0; top < head.count; top += most_rows) {
     const Index rows = smaller(most_rows, head.count - top);
-    for (Index index = 0; index < rows * kParts; ++index) {
-      parts[index] = {};
+    if (head.is_one_chunk()) {
+      const Matrix chunk = Matrix::of(logits, rows, most_width, pitch);
+      head.project(top, 0, chunk);
+      find_logp(chunk, head.tokens + top, targets, results);
+      continue;
     }
     for (int part = 0; part < kParts; ++part) {
       for (Index first = targets.edge(part); first < targets.edge(part + 1); first += most_width) {
@@ -150,7 +161,8 @@ void linear_logp(const Call& call) {
       }
     }
     for (Index row = 0; row < rows; ++row) {
-      results.finish(targets, head.tokens[top + row], parts + row * kParts, chosen[row]);
+      results.finish(targets, head.tokens[top + row], targets.joined(parts + row * kParts),
+                     chosen[row]);
     }
   }
 }
@@ -169,49 +181,58 @@ void linear_logp_backward(const Call& call) {
   const Index most_width = head.chunk_width(rows);
   const Index pitch = pitch_for(most_width);
   float* const logits = scratch.take(rows * pitch);
-  HiddenGradient of_hidden(rows, grad_hidden.present() ? grad_hidden.width() : 0, scratch);
   const Matrix of_weight = grad_weight.present() ? Matrix::of(grad_weight, scratch) : Matrix{};
   const Matrix of_bias = Matrix::repeated(grad_bias, 1, targets.vocabulary);
   float one = 1.0f;
   const Matrix ones = Matrix::of(&one, rows, 1, 0).transposed();
 
-  for (int part = 0; part < kParts; ++part) {
-    const Index start = targets.edge(part), limit = targets.edge(part + 1);
-    for (Index first = start; first == start || first < limit; first += most_width) {
-      const Index width = smaller(most_width, limit - first);
-      const Matrix chunk = Matrix::of(logits, rows, width, pitch);
-      head.project(0, first, chunk);
-      parallel_for(rows, 2 * width + 1, [&](Index begin, Index end) {
-        for (Index row = begin; row < end; ++row) {
-          gradients.make(head.tokens[row], first, width, logits + row * pitch,
-                         logits + row * pitch);
-        }
-      });
-      if (grad_hidden.present()) {
-        of_hidden.add(chunk, head.weight.with_rows(first, width), first == start);
+  // Returns the gradient of a chunk's logits, after making those of its weights.
+  const auto run_chunk = [&](Index first, Index width) {
+    const Matrix chunk = Matrix::of(logits, rows, width, pitch);
+    head.project(0, first, chunk);
+    parallel_for(rows, 2 * width + 64, [&](Index begin, Index end) {
+      for (Index row = begin; row < end; ++row) {
+        gradients.make(head.tokens[row], first, width, logits + row * pitch, logits + row * pitch);
       }
-      if (of_weight.present()) {
-        multiply({chunk.transposed(), head.hidden, {}, of_weight.with_rows(first, width)},
-                 over_tokens);
-      }
-      if (of_bias.present()) {
-        multiply({ones, chunk, {}, of_bias.with_columns(first, width)}, over_tokens);
-      }
+    });
+    if (of_weight.present()) {
+      multiply({chunk.transposed(), head.hidden, {}, of_weight.with_rows(first, width)},
+               over_tokens);
     }
-    if (grad_hidden.present()) {
-      of_hidden.end_part(part);
+    if (of_bias.present()) {
+      multiply({ones, chunk, {}, of_bias.with_columns(first, width)}, over_tokens);
     }
-  }
+    return chunk;
+  };
 
+  Matrix of_hidden;
   if (grad_hidden.present()) {
-    const Matrix target = Matrix::of(grad_hidden, scratch);
+    of_hidden = Matrix::of(grad_hidden, scratch);
     for (Index token = 0; token < targets.count; ++token) {
       if (targets[token] == Targets::kIgnored) {
-        clear_row(target, token);
+        clear_row(of_hidden, token);
       }
     }
-    of_hidden.store(head.without_ignored(target, scratch));
+    of_hidden = head.without_ignored(of_hidden, scratch);
   }
+  if (head.is_one_chunk()) {
+    const Matrix chunk = run_chunk(0, most_width);
+    if (of_hidden.present()) {
+      multiply({chunk, head.weight, {}, of_hidden},
+               SumOrder::in_parts(most_width, kParts, scratch));
+    }
+    return;
+  }
+  HiddenGradient sums(of_hidden, scratch);
+  for (int part = 0; part < kParts; ++part) {
+    const Index start = targets.edge(part), limit = targets.edge(part + 1);
+    for (Index first = start; first < limit; first += most_width) {
+      const Index width = smaller(most_width, limit - first);
+      sums.add(run_chunk(first, width), head.weight.with_rows(first, width), first == start);
+    }
+    sums.end_part(part);
+  }
+  sums.store();
 }
 
 }  // namespace kitchen::cpu::KITCHEN_ISA

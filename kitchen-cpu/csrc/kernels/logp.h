@@ -13,11 +13,14 @@ namespace kitchen::cpu::KITCHEN_ISA {
 constexpr Index kLogitLeaf = 1024;
 
 // Some logits, as their peak, the sum of e = 2^t, and the sum of e * t.
-struct Summary {
-  float peak = kLowest;
-  float total = 0.0f;
-  float moment = 0.0f;
+template <class V>
+struct SummaryOf {
+  V peak = kLowest;
+  V total = 0.0f;
+  V moment = 0.0f;
 };
+
+using Summary = SummaryOf<float>;
 
 // The tokens of a call, and its options.
 class Targets {
@@ -52,15 +55,27 @@ class Targets {
     return greater(V(-127.0f), (logit - peak) * factor);
   }
 
-  Summary joined(Summary left, Summary right) const {
-    const float peak = greater(left.peak, right.peak);
-    for (Summary* side : {&left, &right}) {
-      const float shift = exponent(side->peak, peak, factor);
-      const float power = portable::exp2(shift);
-      side->total *= power;
+  template <class V>
+  SummaryOf<V> joined(SummaryOf<V> left, SummaryOf<V> right) const {
+    const V peak = greater(left.peak, right.peak);
+    for (SummaryOf<V>* side : {&left, &right}) {
+      const V shift = exponent<V>(side->peak, peak, factor);
+      const V power = portable::exp2_within_range(shift);
+      side->total = side->total * power;
       side->moment = fused(shift, side->total, side->moment * power);
     }
     return {peak, left.total + right.total, left.moment + right.moment};
+  }
+
+  // It overwrites the parts.
+  template <class V>
+  SummaryOf<V> joined(SummaryOf<V>* parts) const {
+    for (int step = 1; step < kParts; step *= 2) {
+      for (int part = 0; part < kParts; part += 2 * step) {
+        parts[part] = joined(parts[part], parts[part + step]);
+      }
+    }
+    return parts[0];
   }
 
   // Adds logits to a part. They start at the edge of a leaf.
@@ -109,14 +124,8 @@ class LogpResults {
              : targets.add<false>(part, starts, logits, length);
   }
 
-  // Joins the parts of a token, which it overwrites.
-  void finish(const Targets& targets, Index token, Summary* parts, float chosen) const {
-    for (int step = 1; step < kParts; step *= 2) {
-      for (int part = 0; part < kParts; part += 2 * step) {
-        parts[part] = targets.joined(parts[part], parts[part + step]);
-      }
-    }
-    const auto [peak, total, moment] = parts[0];
+  void finish(const Targets& targets, Index token, Summary summary, float chosen) const {
+    const auto [peak, total, moment] = summary;
     const float logarithm = portable::log(total);
     store(token, (chosen - peak) / targets.temperature - logarithm,
           fused(moment / total, -portable::kLn2, logarithm), peak, total);
@@ -142,6 +151,10 @@ class LogpResults {
 
   float *logp_, *entropy_, *statistics_;
 };
+
+// Finds the results from whole rows of logits. Row i belongs to `tokens[i]`, or without that to i.
+void find_logp(const Matrix& logits, const Index* tokens, const Targets& targets,
+               const LogpResults& results);
 
 // The gradient of the logits, from the upstream gradients and what the forward pass kept.
 class LogitGradients {

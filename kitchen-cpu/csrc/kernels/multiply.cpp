@@ -266,6 +266,13 @@ void multiply(const Product& product, const SumOrder& order, const Batch& batch)
   if (has_few_rows(product, order)) {
     return multiply_few_rows(product, order, batch);
   }
+  if (columns == 1 && product.out.rows.adjacent(product.out.dtype)) {  // As in a value head.
+    const Product turned{product.b.transposed(),   product.a.transposed(), product.c.transposed(),
+                         product.out.transposed(), product.alpha,          product.beta};
+    if (has_few_rows(turned, order)) {
+      return multiply_few_rows(turned, order, {batch.b, batch.a, batch.c, batch.out});
+    }
+  }
   const Index threads = threads_for(entries * rows * columns * (product.a.columns.size / 16 + 1));
   const Index most_rows = kStackRows / larger(order.depth, 4);
   const Blocks blocks = choose_blocks(rows, columns, entries, most_rows, threads);

@@ -57,9 +57,13 @@ void causal_softmax(const Call& call) {
 }
 
 void causal_softmax_backward(const Call& call) {
-  const auto body = []<class T>(Index seen, const T* grad, const T* weights, T* out, float*) {
+  // The hardware does not follow rows that are read in part. The next most likely lies this far on.
+  const Index keys = call.tensors[0].width();
+  const auto body = [=]<class T>(Index seen, const T* grad, const T* weights, T* out, float*) {
     RowSum sum;
     sum_each_vector(seen, [&](auto at) KITCHEN_LAMBDA {
+      at.prefetch(grad + keys);
+      at.prefetch(weights + keys);
       sum.add_product(at, at.load(grad), at.load(weights));
     });
     const Vec along = sum.total();

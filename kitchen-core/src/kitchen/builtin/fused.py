@@ -242,6 +242,12 @@ def _decline_flash(call: Call) -> str | None:
     return unit_stride("q", "k", "v").decline(call)
 
 
+_SCALED = Predicate(
+    "alpha not 0",
+    lambda call: "with alpha 0, PyTorch drops a NaN" if abs(call["alpha"]) < 2**-126 else None,
+)
+
+
 def _attention_kernels() -> list[Kernel]:
     sdpa = floats("q") & _FILLED & _without("softcap")
     sdpa &= Predicate("attn_mask: bool or the dtype of q; scale above 0", _decline_sdpa)
@@ -269,7 +275,7 @@ def kernels() -> list[Kernel]:
         Kernel(
             ops.linear_weight_backward, linear_weight_backward, accepts=alike & _keeps_dtype("x")
         ),
-        Kernel(ops.gemm, gemm, accepts=alike & _FILLED & _keeps_dtype("a")),
+        Kernel(ops.gemm, gemm, accepts=alike & _FILLED & _SCALED & _keeps_dtype("a")),
         Kernel(ops.embedding, embedding, accepts=floats("weight")),
         Kernel(ops.embedding_backward, embedding_backward, accepts=wide),
         *_attention_kernels(),

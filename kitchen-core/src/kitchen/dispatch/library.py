@@ -96,6 +96,8 @@ def _vmap(op: Op, info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[An
         if arguments[index] is not None and axes[index] is None:
             name = op.signature.names[index]
             raise ValueError(f"`{name}` is written in place, so vmap must map it too")
+    if info.batch_size == 0:
+        raise ValueError(f"vmap maps {op.name} over an axis of size 0, but needs at least 1")
     samples = []
     for sample in range(info.batch_size):
         pairs = zip(arguments[:count], axes, strict=False)

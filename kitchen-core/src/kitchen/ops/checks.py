@@ -85,6 +85,18 @@ def check_finite(name: str, value: float) -> None:
         raise ValueError(f"`{name}` is {value}, but must be finite")
 
 
+def check_factor(name: str, value: float) -> None:
+    """Check a scalar that kernels hold in fp32."""
+    check_finite(name, value)
+    if abs(value) > 3.4e38:
+        raise ValueError(f"`{name}` is {value}, but must fit fp32")
+
+
+def check_int64(name: str, value: int | None) -> None:
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        raise ValueError(f"`{name}` is {value}, but must fit int64")
+
+
 def check_above_zero(name: str, value: float) -> None:
     """Check a divisor. Kernels hold it and its inverse in fp32."""
     if not 1e-30 <= value <= 1e30:

@@ -17,7 +17,7 @@ from kitchen.ops.activation import Gradients, summed_to
 from kitchen.ops.checks import (
     check_axes,
     check_broadcasts,
-    check_finite,
+    check_factor,
     check_float,
     check_rows,
     check_shape,
@@ -140,8 +140,8 @@ def _check_gemm(
     a: TensorMeta, b: TensorMeta, c: _Meta, alpha: float, beta: float, out_dtype: torch.dtype | None
 ) -> TensorMeta:
     shape = _product_shape(a, b)
-    check_finite("alpha", alpha)
-    check_finite("beta", beta)
+    check_factor("alpha", alpha)
+    check_factor("beta", beta)
     if c is not None:
         check_float("c", c)
         check_broadcasts("c", c.shape, "a @ b", shape)
@@ -189,8 +189,13 @@ def _operand_gradient(left: Tensor, right: Tensor, operand: TensorMeta, alpha: f
     if len(batch) == operand.ndim - 2 and batch == tuple(operand.shape[:-2]):
         gradient: Tensor = gemm_op.call(left, right, None, alpha, 0.0, operand.dtype)
         return gradient
-    products = gemm_op.call(left, right, None, 1.0, 0.0, compute_dtype(operand.dtype))
-    return summed_to(products, operand, alpha)
+    wide = compute_dtype(operand.dtype)
+    if not all(map(is_one, operand.shape[:-2])):
+        return summed_to(gemm_op.call(left, right, None, 1.0, 0.0, wide), operand, alpha)
+    # One matrix serves the whole batch, so its gradient is that of a weight.
+    factors = (factor.expand(*batch, -1, -1) for factor in (left.mT, right))
+    summed = linear_weight_backward_op.call(*factors, operand.dtype if alpha == 1 else wide)
+    return summed_to(summed.view(operand.shape), operand, alpha)
 
 
 def _product_gradients(saved: Saved, grad: Tensor, alpha: float = 1.0) -> Gradients:
@@ -198,11 +203,7 @@ def _product_gradients(saved: Saved, grad: Tensor, alpha: float = 1.0) -> Gradie
     if saved.wants("a"):
         gradients["a"] = _operand_gradient(grad, saved.b.mT, saved.meta("a"), alpha)
     if saved.wants("b"):
-        b = saved.meta("b")
-        if b.ndim == 2 and alpha == 1:  # A shared matrix needs no product for each batch entry.
-            gradients["b"] = linear_weight_backward_op.call(saved.a, grad, b.dtype)
-        else:
-            gradients["b"] = _operand_gradient(saved.a.mT, grad, b, alpha)
+        gradients["b"] = _operand_gradient(saved.a.mT, grad, saved.meta("b"), alpha)
     return gradients
 
 

@@ -21,6 +21,7 @@ from kitchen.ops.checks import (
     check_axes,
     check_float,
     check_index,
+    check_int64,
     check_rows,
     check_shape,
 )
@@ -60,7 +61,7 @@ def _logp(
     return_entropy: bool,
     return_statistics: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    counts = targets != ignore_index
+    counts = targets.long() != ignore_index
     rows = widen(logits).where(counts[..., None], 0)
     peak = rows.detach().amax(-1, keepdim=True)
     shifted = (rows - peak) / temperature
@@ -85,7 +86,7 @@ def _logp_backward(
     temperature: float,
     ignore_index: int,
 ) -> Tensor:
-    counts = targets != ignore_index
+    counts = targets.long() != ignore_index
     peak, total = statistics.split(1, dim=-1)
     shifted = (widen(logits) - peak) / temperature
     pull = grad[..., None]
@@ -121,7 +122,7 @@ def _linear_logp(
     dtype, chunks = compute_dtype(hidden.dtype), []
     matrix = weight.to(dtype)
     for chosen, rows in _token_chunks(weight, targets, hidden):
-        rows = rows.where((chosen != ignore_index)[:, None], 0)
+        rows = rows.where((chosen.long() != ignore_index)[:, None], 0)
         logits = linear_op.reference(rows, matrix, bias, dtype, PARTS)
         chunks.append(
             _logp(logits, chosen, temperature, ignore_index, return_entropy, return_statistics)
@@ -158,7 +159,7 @@ def _linear_logp_backward(
     of_weight, of_bias = matrix.new_zeros(()), matrix.new_zeros(())
     chunks = _token_chunks(weight, targets, hidden, grad, grad_entropy, entropy, statistics)
     for chosen, rows, upstream, upstream_entropy, *kept in chunks:
-        counts = (chosen != ignore_index)[:, None]
+        counts = (chosen.long() != ignore_index)[:, None]
         rows = rows.where(counts, 0)
         logits = linear_op.reference(rows, matrix, bias, dtype, PARTS)
         of_logits = _logp_backward(
@@ -254,6 +255,7 @@ def _check_logp(
     return_entropy: bool,
     return_statistics: bool,
 ) -> tuple[TensorMeta, _Meta, _Meta]:
+    check_int64("ignore_index", ignore_index)
     _check_vocabulary("logits", logits, check_rows("logits", logits))
     return _check_results("logits", logits, targets, temperature, return_entropy, return_statistics)
 
@@ -268,6 +270,7 @@ def _check_linear_logp(
     return_entropy: bool,
     return_statistics: bool,
 ) -> tuple[TensorMeta, _Meta, _Meta]:
+    check_int64("ignore_index", ignore_index)
     _check_vocabulary("weight", weight, check_projection("hidden", hidden, weight, bias))
     return _check_results("hidden", hidden, targets, temperature, return_entropy, return_statistics)
 

@@ -14,9 +14,10 @@ from kitchen.ops.checks import (
     check_above_zero,
     check_axes,
     check_broadcasts,
-    check_finite,
+    check_factor,
     check_float,
     check_index,
+    check_int64,
     check_same_dtype,
     check_shape,
     result_dtype,
@@ -65,9 +66,10 @@ def _results(
     return_lse: bool,
 ) -> _Results:
     if scale is not None:
-        check_finite("scale", scale)
+        check_factor("scale", scale)
     if softcap is not None:
         check_above_zero("softcap", softcap)
+    check_int64("window", window)
     if window is not None and not causal:
         raise ValueError(f"`window` is {window}, but must be None unless `causal` is True")
     if window is not None and window < 1:
