@@ -45,9 +45,9 @@ def test_ops_shows_guarantees_and_limits(command, add_backend):
         Kernel(ops.gelu, ops.gelu.reference, guarantee=INVARIANT, name="table"),
     )
     table = command("ops", "silu", "gelu", "swiglu", "--backend", "fast,reference")
-    assert table.line("activation") == "activation gelu table: invariant yes gelu"
-    assert table.line("silu") == "silu portable yes silu"
-    assert table.line("swiglu") == "swiglu - yes swiglu"
+    assert table.line("activation") == "activation gelu table: invariant yes"
+    assert table.line("silu") == "silu portable yes"
+    assert table.line("swiglu") == "swiglu - yes"
     limits = command("ops", "silu", "--limits")
     assert limits.line("silu") == "silu fast 900 portable x: axis -1 a multiple of 8"
 

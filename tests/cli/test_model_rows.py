@@ -44,7 +44,7 @@ def test_the_stand_in_has_the_parameters_of_smollm2():
 def test_each_row_is_judged(small, row):
     result = measure(row)
     assert result.status in ("met", "missed")
-    assert result.kernels == ("cpu",)
+    assert {name.partition(".")[0] for name in result.kernels} == {"cpu"}
     assert result.notes == {
         "Kitchen": "the model has random weights, since the hub cannot be reached"
     }

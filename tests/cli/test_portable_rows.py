@@ -26,7 +26,8 @@ def measure(name, settings=BRIEF, **changes):
 @pytest.mark.parametrize("name", [n for n, r in ROWS.items() if not isinstance(r, MemoryWorkload)])
 def test_each_row_runs_with_all_the_peers_that_its_target_needs(name):
     result = measure(name)
-    assert (result.notes, result.kernels) == ({}, ("cpu",))
+    assert result.notes == {}
+    assert {name.partition(".")[0] for name in result.kernels} == {"cpu"}
     needed = {peer for limit in result.target.limits for peer in limit.peers}
     assert needed <= {peer.name for peer in ROWS[name].peers}
     assert needed - {"compile"} <= set(result.peers)

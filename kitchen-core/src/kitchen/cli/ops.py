@@ -49,6 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     out.print(_limits(chosen, kernels) if arguments.limits else _overview(chosen, kernels))
     if not arguments.limits:
         out.print("\nA cell is the kernel's guarantee, or `yes` if it gives none.", style="dim")
+        out.print("Under an op stand the other functions that call it.", style="dim")
     for name, reason in left_out.items():
         out.print(f"{name} is left out: {reason}", style="yellow")
     return 0
@@ -81,14 +82,13 @@ def _cell(candidates: Sequence[Candidate]) -> Text:
 
 
 def _overview(chosen: Sequence[Op], kernels: _Kernels) -> Table:
-    fixed = [Column(name, no_wrap=True) for name in ("family", "op", *kernels)]
-    table = new_table(*fixed, "functions")
+    table = new_table(*(Column(name, no_wrap=True) for name in ("family", "op", *kernels)))
     family = None
     for op in chosen:
         cells = [_cell(row.get(op, ())) for row in kernels.values()]
-        table.add_row(
-            "" if op.family == family else op.family, op.name, *cells, " ".join(op.functions)
-        )
+        spellings = "".join(f"\n  {name}" for name in op.functions if name != op.name)
+        names = Text.assemble(op.name, (spellings, "dim"))
+        table.add_row("" if op.family == family else op.family, names, *cells)
         family = op.family
     return table
 
