@@ -140,6 +140,23 @@ def _may_have_lost_nan(lse: Tensor, q: Tensor, k: Tensor, mask: Tensor | None) -
     return any(t is not None and (t.isnan() | t.isposinf()).any() for t in (q.abs(), k.abs(), mask))
 
 
+def _restore_nan(
+    out: Tensor, lse: Tensor, q: Tensor, k: Tensor, attn_mask: Any, is_causal: bool, scale: Any
+) -> None:
+    """Overwrite the rows whose largest score is not finite."""
+    keys = k.float().repeat_interleave(q.shape[1] // k.shape[1], dim=1)
+    scores = q.float() @ keys.mT * (scale or q.shape[3] ** -0.5)
+    if is_causal:
+        scores = scores.where(scores.new_ones(scores.shape[2:], dtype=torch.bool).tril(), -math.inf)
+    peak = (scores if attn_mask is None else scores + attn_mask).amax(-1)
+    for lost, value, logarithm in (
+        (~peak.isfinite(), math.nan, math.nan),
+        (peak.isneginf(), 0, -math.inf),
+    ):
+        out.masked_fill_(lost[..., None], value)
+        lse.masked_fill_(lost, logarithm)
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -162,13 +179,14 @@ def attention(
         grouped = q.shape[1] != k.shape[1]
         out = functional.scaled_dot_product_attention(q, k, v, enable_gqa=grouped, **options)
         lse = None
-    if mask is not None:
-        blind = mask.amax(-1) == -math.inf
+    blind = None if mask is None else mask.amax(-1) == -math.inf
+    if lse is not None and _may_have_lost_nan(
+        lse if blind is None else lse.where(~blind, 1), q, k, mask
+    ):
+        _restore_nan(out, lse, q, k, **options)
+    if blind is not None:
         out.masked_fill_(blind[..., None], 0)
         lse = None if lse is None else lse.masked_fill_(blind, -math.inf)
-    if lse is not None and _may_have_lost_nan(lse, q, k, mask):
-        others = (causal, scale, window, softcap, out_dtype, return_lse)
-        return ops.attention.reference(q, k, v, key_padding_mask, attn_mask, *others)
     return out, lse
 
 
