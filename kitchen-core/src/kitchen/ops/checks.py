@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -114,6 +115,30 @@ def check_shape(name: str, meta: TensorMeta, shape: Sequence[int], reason: str) 
         raise ValueError(
             f"`{name}` has shape {list(meta.shape)}, but must be {list(shape)}, {reason}"
         )
+
+
+def check_offsets(name: str, meta: TensorMeta) -> int:
+    """Check where packed sequences start, and return their number."""
+    check_index(name, meta)
+    if meta.ndim != 1 or meta.shape[0] < 1:
+        raise ValueError(f"`{name}` has shape {list(meta.shape)}, but must be [sequences + 1]")
+    return meta.shape[0] - 1
+
+
+def sequence_lengths(name: str, offsets: torch.Tensor, total: int, reason: str) -> Iterator[int]:
+    """Check the data of such offsets, and yield the length of each sequence."""
+    values = offsets.tolist()
+    if values[0] != 0 or values[-1] != total:
+        raise ValueError(
+            f"`{name}` runs from {values[0]} to {values[-1]}, but must run from 0 to {total},"
+            f" {reason}"
+        )
+    for index, (start, end) in enumerate(itertools.pairwise(values), 1):
+        if end < start:
+            raise ValueError(
+                f"`{name}` falls from {start} to {end} at index {index}, but must not fall"
+            )
+        yield end - start
 
 
 def result_dtype(out_dtype: torch.dtype | None, default: torch.dtype) -> torch.dtype:

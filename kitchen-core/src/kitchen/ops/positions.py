@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 
 import torch
@@ -13,7 +12,15 @@ from kitchen.dispatch.autograd import Backward, Saved
 from kitchen.dispatch.meta import TensorMeta, dtype_name
 from kitchen.dispatch.op import Op
 from kitchen.ops.activation import Gradients, summed_to
-from kitchen.ops.checks import FLOATS, INDICES, check_finite, check_float, check_index
+from kitchen.ops.checks import (
+    FLOATS,
+    INDICES,
+    check_finite,
+    check_float,
+    check_index,
+    check_offsets,
+    sequence_lengths,
+)
 
 _SAMPLES = "kitchen.testing.samples.positions:"
 
@@ -96,12 +103,7 @@ def _check_rotary_tables(
 
 
 def _check_varlen_positions(cu_q_lens: TensorMeta, total_seq_lens: _Meta, total: int) -> TensorMeta:
-    check_index("cu_q_lens", cu_q_lens)
-    if cu_q_lens.ndim != 1 or cu_q_lens.shape[0] < 1:
-        raise ValueError(
-            f"`cu_q_lens` has shape {list(cu_q_lens.shape)}, but must be [sequences + 1]"
-        )
-    sequences = cu_q_lens.shape[0] - 1
+    sequences = check_offsets("cu_q_lens", cu_q_lens)
     if total_seq_lens is not None:
         check_index("total_seq_lens", total_seq_lens)
         if total_seq_lens.shape != (sequences,):
@@ -117,23 +119,14 @@ def _check_varlen_positions(cu_q_lens: TensorMeta, total_seq_lens: _Meta, total:
 
 
 def _check_varlen_values(cu_q_lens: Tensor, total_seq_lens: Tensor | None, total: int) -> None:
-    offsets = cu_q_lens.tolist()
-    if offsets[0] != 0 or offsets[-1] != total:
-        raise ValueError(
-            f"`cu_q_lens` runs from {offsets[0]} to {offsets[-1]}, but must run from 0 to {total},"
-            " which is `total`"
-        )
     totals = None if total_seq_lens is None else total_seq_lens.tolist()
     largest = torch.iinfo(cu_q_lens.dtype).max
-    for index, (start, end) in enumerate(itertools.pairwise(offsets)):
-        if end < start:
-            raise ValueError(
-                f"`cu_q_lens` falls from {start} to {end} at index {index + 1}, but must not fall"
-            )
-        if totals is not None and not end - start <= totals[index] <= largest:
+    lengths = sequence_lengths("cu_q_lens", cu_q_lens, total, "which is `total`")
+    for index, length in enumerate(lengths):
+        if totals is not None and not length <= totals[index] <= largest:
             raise ValueError(
                 f"`total_seq_lens` is {totals[index]} at index {index}, but must be at least"
-                f" {end - start}, the number of its tokens, and fit the dtype of `cu_q_lens`"
+                f" {length}, the number of its tokens, and fit the dtype of `cu_q_lens`"
             )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 import torch
@@ -18,9 +17,11 @@ from kitchen.ops.checks import (
     check_float,
     check_index,
     check_int64,
+    check_offsets,
     check_same_dtype,
     check_shape,
     result_dtype,
+    sequence_lengths,
 )
 from kitchen.ops.precision import compute_dtype
 
@@ -47,11 +48,10 @@ def _check_keys(
     check_shape(names[1], v, needed, f"like `{names[0]}` but for the head size")
 
 
-def _check_batch(name: str, meta: TensorMeta, q: TensorMeta, axes: int) -> None:
-    if tuple(meta.shape[:axes]) != tuple(q.shape[:axes]):
-        start = ", ".join(map(str, q.shape[:axes]))
+def _check_batch(name: str, meta: TensorMeta, q: TensorMeta) -> None:
+    if meta.shape[0] != q.shape[0]:
         raise ValueError(
-            f"`{name}` has shape {list(meta.shape)}, but must be [{start}, ...] like `q`"
+            f"`{name}` has shape {list(meta.shape)}, but must be [{q.shape[0]}, ...] like `q`"
         )
 
 
@@ -92,7 +92,7 @@ def attention(
     check_float("q", q)
     check_axes("q", q, "batch", "heads", "queries", "head size")
     check_axes("k", k, "batch", "heads", "keys", "head size")
-    _check_batch("k", k, q, 1)
+    _check_batch("k", k, q)
     _check_keys(q, q.shape[1], ("k", "v"), k, v, axis=1)
     if key_padding_mask is not None:
         if key_padding_mask.dtype != torch.bool:
@@ -122,11 +122,8 @@ def attention_varlen(
     check_axes("q", q, "tokens", "heads", "head size")
     check_axes("k", k, "tokens", "heads", "head size")
     _check_keys(q, q.shape[1], ("k", "v"), k, v, axis=1)
-    check_index("cu_q_lens", cu_q_lens)
+    check_offsets("cu_q_lens", cu_q_lens)
     check_index("cu_kv_lens", cu_kv_lens)
-    if cu_q_lens.ndim != 1 or cu_q_lens.shape[0] < 1:
-        came = list(cu_q_lens.shape)
-        raise ValueError(f"`cu_q_lens` has shape {came}, but must be [sequences + 1]")
     check_shape("cu_kv_lens", cu_kv_lens, cu_q_lens.shape, "like `cu_q_lens`")
     for name, longest in (("max_q_len", max_q_len), ("max_kv_len", max_kv_len)):
         if type(longest) is int and longest < 0:
@@ -134,7 +131,7 @@ def attention_varlen(
     return _results(q, v, *options)
 
 
-def check_offsets(
+def check_lengths(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -147,21 +144,13 @@ def check_offsets(
     """Check the data of the offsets of `attention_varlen`."""
     sides = (("q", "q", q, cu_q_lens, max_q_len), ("kv", "k", k, cu_kv_lens, max_kv_len))
     for side, name, tokens, cumulative, longest in sides:
-        offsets = cumulative.tolist()
-        if offsets[0] != 0 or offsets[-1] != len(tokens):
-            raise ValueError(
-                f"`cu_{side}_lens` runs from {offsets[0]} to {offsets[-1]}, but must run from 0 to"
-                f" {len(tokens)}, the tokens of `{name}`"
-            )
-        for index, (start, end) in enumerate(itertools.pairwise(offsets)):
-            if end < start:
+        lengths = sequence_lengths(
+            f"cu_{side}_lens", cumulative, len(tokens), f"the tokens of `{name}`"
+        )
+        for index, length in enumerate(lengths):
+            if longest is not None and length > longest:
                 raise ValueError(
-                    f"`cu_{side}_lens` falls from {start} to {end} at index {index + 1}, but must"
-                    " not fall"
-                )
-            if longest is not None and end - start > longest:
-                raise ValueError(
-                    f"`max_{side}_len` is {longest}, but must be at least {end - start}, the length"
+                    f"`max_{side}_len` is {longest}, but must be at least {length}, the length"
                     f" of sequence {index}"
                 )
 
@@ -172,7 +161,7 @@ def prefix_shared_attention(
     check_float("q", q)
     check_axes("q", q, "batch", "responses", "heads", "queries", "head size")
     check_axes("k_prefix", k_prefix, "batch", "heads", "keys", "head size")
-    _check_batch("k_prefix", k_prefix, q, 1)
+    _check_batch("k_prefix", k_prefix, q)
     _check_keys(q, q.shape[2], ("k_prefix", "v_prefix"), k_prefix, v_prefix, axis=1)
     if (k is None) != (v is None):
         absent, given = ("k", "v") if k is None else ("v", "k")

@@ -62,7 +62,7 @@ def _define(name: str, *differentiable: str, check_values: Callable[..., None] |
 
 
 attention_op = _define("attention", "q", "k", "v", "attn_mask")
-attention_varlen_op = _define("attention_varlen", "q", "k", "v", check_values=checks.check_offsets)
+attention_varlen_op = _define("attention_varlen", "q", "k", "v", check_values=checks.check_lengths)
 prefix_shared_attention_op = _define(
     "prefix_shared_attention", "q", "k_prefix", "v_prefix", "k", "v"
 )

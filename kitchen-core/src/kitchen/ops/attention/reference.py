@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kitchen.ops.attention.checks import check_offsets
+from kitchen.ops.attention.checks import check_lengths
 from kitchen.ops.precision import widen
 
 
@@ -177,7 +177,7 @@ def attention_varlen(
     out_dtype: torch.dtype | None,
     return_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    check_offsets(q, k, v, cu_q_lens, cu_kv_lens, max_q_len, max_kv_len)
+    check_lengths(q, k, v, cu_q_lens, cu_kv_lens, max_q_len, max_kv_len)
     options = (None, None, causal, scale, window, softcap, out_dtype, return_lse)
     results = [
         attention(*_as_batch(queries, q), *_as_batch(keys, k, v), *options)  # type: ignore[call-arg]
