@@ -5,6 +5,7 @@ docs/backends.md shows how the parts fit.
 
 from kitchen.dispatch.autograd import Backward, Saved
 from kitchen.dispatch.call import Call
+from kitchen.dispatch.disk import cached
 from kitchen.dispatch.hooks import hookimpl
 from kitchen.dispatch.kernel import Backend, Candidate, Guarantee, Kernel
 from kitchen.dispatch.meta import TensorMeta
@@ -39,6 +40,7 @@ __all__ = [
     "Saved",
     "TensorMeta",
     "aligned",
+    "cached",
     "dtypes",
     "floats",
     "hookimpl",

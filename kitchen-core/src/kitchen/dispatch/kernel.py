@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from kitchen.dispatch.call import Call
 from kitchen.dispatch.predicates import ANYTHING, Predicate
 
@@ -60,6 +62,8 @@ class Kernel:
             with each other. It defaults to the kernel's full name.
         priority: The highest wins. It defaults to the backend's.
         name: Tells a backend's kernels for one op apart: "c" in `vendor` gives "vendor.c".
+        untested: Its authors have never run it on this kind of hardware. Before its first use on
+            a device, the core checks it in a child process, and withdraws it if it fails.
     """
 
     op: Op
@@ -71,6 +75,7 @@ class Kernel:
     order: str | None = None
     priority: int | None = None
     name: str | None = None
+    untested: bool = False
 
     def __post_init__(self) -> None:
         if not hasattr(self.op, "signature"):
@@ -92,6 +97,8 @@ class Kernel:
             )
         if not isinstance(self.priority, int | None):
             raise TypeError(f"`priority` of {owner} must be an integer, but is {self.priority!r}")
+        if not isinstance(self.untested, bool):
+            raise TypeError(f"`untested` of {owner} must be a bool, but is {self.untested!r}")
         if self.guarantee is Guarantee.PORTABLE and self.order not in (None, PORTABLE_ORDER):
             raise ValueError(f"{owner} is portable, so its order must be {PORTABLE_ORDER!r}")
         if self.name is not None:
@@ -124,6 +131,10 @@ class Backend:
         probe: Returns None if the backend can run here, or else why not and what to do. It runs
             once. If it raises, the backend is reported as broken.
         describe: Returns a few words on what it found, such as the instruction set.
+        fingerprint: Returns text that identifies a device's model, the driver, the compiler and
+            the kernels' code. When it changes, untested kernels are checked again.
+        offline: `kernels` and their predicates need neither the device nor the vendor's library,
+            so `explain` and `kitchen ops` may use them even if the probe fails.
     """
 
     name: str
@@ -133,6 +144,8 @@ class Backend:
     kernels: Callable[[], Iterable[Kernel]]
     probe: Callable[[], str | None] = lambda: None
     describe: Callable[[], str] = lambda: ""
+    fingerprint: Callable[[torch.device], str] = lambda device: ""
+    offline: bool = False
 
     def __post_init__(self) -> None:
         check_name("a backend", self.name)
@@ -140,6 +153,10 @@ class Backend:
             raise TypeError(f"`devices` must be a tuple such as ('cpu',), but is {self.devices!r}")
         if not isinstance(self.priority, int):
             raise TypeError(f"`priority` must be an integer, but is {self.priority!r}")
+        if not callable(self.fingerprint):
+            raise TypeError(
+                f"`fingerprint` must be a function of a device, but is {self.fingerprint!r}"
+            )
 
 
 class Candidate:
