@@ -58,6 +58,8 @@ def test_ops_shows_guarantees_and_limits(command, add_backend):
         "priority": 900,
         "guarantee": "portable",
         "accepts": wide.description,
+        "available": True,
+        "first_use": None,
     }
 
 

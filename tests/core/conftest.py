@@ -28,9 +28,9 @@ def core_alone(monkeypatch):
     builtin = [plugin for plugin in registry.plugins() if plugin.name in registry.builtin]
     with monkeypatch.context() as patch:
         patch.setattr(registry, "_plugins", builtin)
-        registry._forget_choices()
+        registry.forget_choices()
         yield
-    registry._forget_choices()
+    registry.forget_choices()
 
 
 @pytest.fixture

@@ -43,12 +43,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="check nothing else, but store the bits of KERNEL as those that are portable",
     )
+    parser.add_argument(
+        "--first-use",
+        action="store_true",
+        help="run only the first-use check of untested kernels, and store its verdicts anew",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     from kitchen import testing  # The other commands need not pay for it.
 
     try:
+        if arguments.first_use:
+            return _first_use(arguments)
         if arguments.record_digests:
             return _record(arguments)
         report = testing.check(
@@ -82,6 +89,33 @@ def _record(arguments: argparse.Namespace) -> int:
         for file in files:
             console().print(f"Recorded {file}", soft_wrap=True)
     return 0
+
+
+def _first_use(arguments: argparse.Namespace) -> int:
+    from kitchen import testing
+
+    has_ids = any("/" in name for name in arguments.filters)
+    if has_ids or arguments.check or arguments.require_samples or arguments.record_digests:
+        raise UsageError("--first-use takes KERNELs, and only --op and --device with them")
+    results = testing.check_first_use(
+        *arguments.filters,
+        device=arguments.device,
+        ops=options.names(arguments.op),
+        progress=functools.partial(progress, "Checking"),
+    )
+    passed = not any(result.status in ("withdrawn", "unchecked") for result in results)
+    if arguments.json:
+        kernels = [result._asdict() for result in results]
+        print_json({"device": arguments.device, "passed": passed, "kernels": kernels})
+    elif results:
+        table = new_table(*(Column(n, no_wrap=True) for n in ("kernel", "op", "verdict")), "note")
+        for kernel, op, status, detail in results:
+            style = "green" if status == "passed" else "bold red"
+            table.add_row(kernel, op, Text(status, style), detail)
+        console().print(table)
+    else:
+        console().print(f"No available kernel in scope is untested on {arguments.device}.")
+    return 0 if passed else 1
 
 
 def _print_kernels(report: Report) -> None:

@@ -16,7 +16,13 @@ from kitchen.dispatch.selection import Explanation
 
 HELP = "say which kernel would serve a call, and run nothing"
 
-_STYLES = {"chosen": "bold green", "declined": "yellow", "excluded": "dim", "unavailable": "dim"}
+_STYLES = {
+    "chosen": "bold green",
+    "declined": "yellow",
+    "withdrawn": "bold red",
+    "excluded": "dim",
+    "unavailable": "dim",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -82,5 +88,7 @@ def _print(explanation: Explanation) -> None:
     out = console()
     out.print(explanation.call, style="bold")
     out.print(table)
+    for remark in explanation.remarks:
+        out.print(remark, style="yellow", soft_wrap=True)
     if explanation.backend is None:
         out.print("No kernel can serve this call.", style="bold red")

@@ -2,20 +2,33 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from rich.table import Column, Table
 from rich.text import Text
 
 from kitchen.cli import options
 from kitchen.cli.output import console, new_table, print_json
 from kitchen.dispatch import registry
+from kitchen.dispatch.first_use import Ledger
 from kitchen.dispatch.kernel import Candidate
 from kitchen.dispatch.op import Op, ops
+from kitchen.dispatch.registry import Plugin
 
 HELP = "show the table of ops and backends"
 
-_Kernels = Mapping[str, Mapping[Op, Sequence[Candidate]]]
+_STYLES = {"passed": "dim", "withdrawn": "bold red"}
+
+
+class _Entry(NamedTuple):
+    candidate: Candidate
+    available: bool
+    first_use: str | None
+
+
+#: The heading of a backend's column -> op -> kernels.
+_Kernels = Mapping[str, Mapping[Op, Sequence[_Entry]]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,36 +36,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("ops", nargs="*", metavar="OP", help="show only these ops, functions or families")
     add("--backend", "--backends", action="append", metavar="NAMES", help="show only these")
     add("--limits", action="store_true", help="list each kernel, with the calls that it accepts")
+    add("--device", help="show this device's first-use verdicts (default: each backend's first)")
 
 
 def run(arguments: argparse.Namespace) -> int:
     chosen, wanted = _chosen(arguments.ops), options.backends(arguments.backend)
-    plugins = {plugin.name: plugin for plugin in registry.plugins()}
-    infos = [
-        info
-        for info in registry.backends()
-        if not wanted or info.name in {name.partition(".")[0] for name in wanted}
-    ]
+    device = options.device(arguments.device) if arguments.device else None
+    named = {name.partition(".")[0] for name in wanted}
+    plugins = [plugin for plugin in registry.plugins() if not wanted or plugin.name in named]
+    plugins.sort(key=lambda plugin: -plugin.backend.priority if plugin.backend else 0)
+    tables = {plugin: plugin.offline_table() for plugin in plugins}
     kernels = {
-        info.name: {
-            op: [c for c in row if not wanted or c.name in wanted or c.backend in wanted]
-            for op, row in plugins[info.name].table().items()
+        plugin.name + ("\n(unavailable)" if plugin.is_offline else ""): {
+            op: [
+                _Entry(c, not plugin.is_offline, _first_use(plugin, c, device))
+                for c in tables[plugin].get(op, ())
+                if not wanted or c.name in wanted or c.backend in wanted
+            ]
+            for op in chosen
         }
-        for info in infos
-        if info.available and info.priority is not None
+        for plugin in plugins
+        if plugin.backend and (plugin.status == "available" or plugin.is_offline)
     }
-    left_out = {info.name: info.reason for info in infos if not info.available}
+    missing = [plugin for plugin in plugins if plugin.status != "available"]
     if arguments.json:
-        print_json({"ops": [_as_json(op, kernels) for op in chosen], "unavailable": left_out})
+        reasons = {plugin.name: plugin.reason for plugin in missing}
+        print_json({"ops": [_as_json(op, kernels) for op in chosen], "unavailable": reasons})
         return 0
     out = console()
     out.print(_limits(chosen, kernels) if arguments.limits else _overview(chosen, kernels))
     if not arguments.limits:
         out.print("\nA cell is the kernel's guarantee, or `yes` if it gives none.", style="dim")
+        if any(entry.first_use for op in chosen for entry in _of(op, kernels)):
+            out.print("In brackets is the verdict of its first-use check.", style="dim")
         out.print("Under an op stand the other functions that call it.", style="dim")
-    for name, reason in left_out.items():
-        out.print(f"{name} is left out: {reason}", style="yellow")
+    for plugin in missing:
+        fate = "unavailable on this machine" if plugin.is_offline else "left out"
+        out.print(f"{plugin.name} is {fate}: {plugin.reason}", style="yellow")
     return 0
+
+
+def _first_use(plugin: Plugin, candidate: Candidate, device: torch.device | None) -> str | None:
+    if not candidate.kernel.untested or plugin.backend is None:
+        return None
+    if device is None or not plugin.serves(device.type):
+        try:
+            device = torch.device((plugin.backend.devices or ("cpu",))[0])
+        except RuntimeError:  # PyTorch learns of some device types only from the vendor's library.
+            return "untested"
+    return Ledger.of(plugin, device).standing(candidate).status
 
 
 def _chosen(names: Sequence[str]) -> list[Op]:
@@ -67,17 +99,22 @@ def _chosen(names: Sequence[str]) -> list[Op]:
     ]
 
 
-def _of(op: Op, kernels: _Kernels) -> list[Candidate]:
-    found = [candidate for table in kernels.values() for candidate in table.get(op, ())]
-    return sorted(found, key=lambda candidate: -candidate.priority)
+def _of(op: Op, kernels: _Kernels) -> list[_Entry]:
+    found = [entry for table in kernels.values() for entry in table[op]]
+    return sorted(found, key=lambda entry: -entry.candidate.priority)
 
 
-def _cell(candidates: Sequence[Candidate]) -> Text:
+def _notes(*notes: str | None) -> list[Text]:
+    return [Text(f"({note})", _STYLES.get(note, "yellow")) for note in notes if note]
+
+
+def _cell(entries: Sequence[_Entry]) -> Text:
     lines = []
-    for candidate in candidates:
+    for candidate, _, first_use in entries:
         name = f"{candidate.kernel.name}: " if candidate.kernel.name else ""
         guarantee = candidate.guarantee
         lines.append(Text(f"{name}{guarantee}", "green") if guarantee else Text(f"{name}yes"))
+        lines += _notes(first_use)
     return Text("\n").join(lines) or Text("-", "dim")
 
 
@@ -85,7 +122,7 @@ def _overview(chosen: Sequence[Op], kernels: _Kernels) -> Table:
     table = new_table(*(Column(name, no_wrap=True) for name in ("family", "op", *kernels)))
     family = None
     for op in chosen:
-        cells = [_cell(row.get(op, ())) for row in kernels.values()]
+        cells = [_cell(row[op]) for row in kernels.values()]
         spellings = "".join(f"\n  {name}" for name in op.functions if name != op.name)
         names = Text.assemble(op.name, (spellings, "dim"))
         table.add_row("" if op.family == family else op.family, names, *cells)
@@ -102,10 +139,11 @@ def _limits(chosen: Sequence[Op], kernels: _Kernels) -> Table:
         "accepts",
     )
     for op in chosen:
-        for index, candidate in enumerate(_of(op, kernels)):
+        for index, (candidate, available, first_use) in enumerate(_of(op, kernels)):
+            notes = _notes(None if available else "unavailable", first_use)
             table.add_row(
                 "" if index else op.name,
-                candidate.name,
+                Text("\n").join([Text(candidate.name), *notes]),
                 str(candidate.priority),
                 str(candidate.guarantee),
                 candidate.kernel.accepts.description,
@@ -125,7 +163,9 @@ def _as_json(op: Op, kernels: _Kernels) -> dict[str, Any]:
                 "priority": candidate.priority,
                 "guarantee": str(candidate.guarantee),
                 "accepts": candidate.kernel.accepts.description,
+                "available": available,
+                "first_use": first_use,
             }
-            for candidate in _of(op, kernels)
+            for candidate, available, first_use in _of(op, kernels)
         ],
     }

@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import os
 import sys
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,6 +19,8 @@ from kitchen.dispatch.kernel import check_name
 
 FORMAT_VERSION = 1
 _HEADER = b"kitchen cache %d\n" % FORMAT_VERSION
+# The holder of a lock may have been suspended, so nobody waits for longer.
+_LOCK_SECONDS = 600.0
 
 
 def folder() -> Path | None:
@@ -85,7 +88,12 @@ def locked(kind: str, key: str) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 file = stack.enter_context(path.with_suffix(".lock").open("ab"))
-                fcntl.flock(file, fcntl.LOCK_EX)
+                deadline = time.monotonic() + _LOCK_SECONDS
+                while time.monotonic() < deadline:
+                    with contextlib.suppress(BlockingIOError):
+                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        break
+                    time.sleep(0.05)
                 # Closing is not enough: a process that was forked meanwhile has the file too.
                 stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
         yield

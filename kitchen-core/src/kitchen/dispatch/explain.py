@@ -38,14 +38,26 @@ def describe_call(function: Callable[..., Any] | Op | str, /, *args: Any, **kwar
     return Call(op, arguments[:count], arguments[count:])
 
 
+def _is_present(device: torch.device) -> bool:
+    module = getattr(torch, device.type, None)
+    if module is None or not hasattr(module, "is_available") or not module.is_available():
+        return False
+    return bool((device.index or 0) < module.device_count())
+
+
 def explain(
     function: Callable[..., Any] | Op | str, /, *args: Any, **kwargs: Any
 ) -> selection.Explanation:
     """Say which kernel would serve `function(*args, **kwargs)` in the current mode, and why.
 
     The result has `.backend`, `.kernel` and a verdict for each of its `.candidates`, and prints
-    as a table. A `kitchen.backend.TensorMeta` may stand in for any tensor.
+    as a table. A `kitchen.backend.TensorMeta` may stand in for any tensor. For a device that is
+    not present, offline backends answer as if it were, and `.remarks` says so.
     """
     call = describe_call(function, *args, **kwargs)
     flag = torch.are_deterministic_algorithms_enabled()
-    return selection.route(call, modes.state.mode, flag).explain(call)
+    kind, mode = call.device.type, modes.state.mode
+    offline = any(plugin.serves(kind) and plugin.is_offline for plugin in registry.plugins())
+    if offline and not _is_present(call.device):
+        return selection.Route(call.op, kind, mode, flag, offline=True).explain(call)
+    return selection.route(call, mode, flag).explain(call)

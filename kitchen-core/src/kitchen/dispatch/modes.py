@@ -7,6 +7,7 @@ of a torch.library op. Each `with` block appends one clause:
     use=vendor,reference;
     prefer=vendor.c ops=rms_norm,silu;
     backward=rms_norm;                      what follows belongs to this op's backward pass
+    first_use=waived;                       the conformance kit runs untested kernels as they are
 
 Exported graphs hold these strings, so a clause must keep its meaning.
 """
@@ -129,6 +130,11 @@ def use(
     return Block(_use_clause(backends, bool(fallback), narrowed))
 
 
+def without_first_use() -> Block:
+    """Run untested kernels with no first-use check, and withdrawn ones too."""
+    return Block("first_use=waived;")
+
+
 def _use_clause(backends: tuple[str, ...], fallback: bool, ops: tuple[Any, ...] | None) -> str:
     if not backends:
         raise ValueError("`backends` is empty, but must name at least one backend")
@@ -184,11 +190,12 @@ class Mode(NamedTuple):
     guarantee: Guarantee
     overrides: tuple[Override, ...]
     backward_of: str | None
+    waives_first_use: bool
 
 
 def parse(mode: str) -> Mode:
     """Parse a mode, with the environment's variables as its outermost block."""
-    guarantee, backward_of = Guarantee.NONE, None
+    guarantee, backward_of, waived = Guarantee.NONE, None, False
     overrides = []
     for clause in filter(None, (_process_mode() + mode).split(";")):
         head, _, ops = clause.partition(" ops=")
@@ -200,9 +207,11 @@ def parse(mode: str) -> Mode:
             overrides.append(Override(tuple(value.split(",")), kind == "prefer", narrowed))
         elif kind == "backward":
             backward_of = value
+        elif clause == "first_use=waived":
+            waived = True
         else:
             raise ValueError(f"the mode {mode!r} has a clause that is not known: {clause!r}")
-    return Mode(guarantee, tuple(overrides), backward_of)
+    return Mode(guarantee, tuple(overrides), backward_of, waived)
 
 
 _LEVELS: dict[str, Level] = {

@@ -66,8 +66,10 @@ def make_plan(op: Op, key: tuple[Any, ...]) -> Plan:
     call = Call(op, tensors, key[split:])
     route = selection.route(call, key[0], key[1])
     candidate = route.choose(call)
-    if candidate is None:
-        raise route.failure(call)
+    if candidate not in route.cleared:
+        candidate, lasting = route.admit(call, candidate)
+        if not lasting:
+            return Plan(bind(call, candidate), call, candidate)
     plan = _new_tuple(Plan, (bind(call, candidate), call, candidate))
     plans = op.plans
     op.misses += 1

@@ -15,7 +15,9 @@ from kitchen.dispatch.kernel import API_VERSION, Backend, Candidate, Kernel
 
 if TYPE_CHECKING:
     import pluggy
+    import torch
 
+    from kitchen.dispatch.first_use import Ledger
     from kitchen.dispatch.op import Op
 
 Status = Literal["available", "unavailable", "broken", "disabled"]
@@ -55,6 +57,7 @@ class Plugin:
         self.status: Status = "available"
         self.reason: str | None = None
         self.description = ""
+        self.ledgers: dict[torch.device, Ledger] = {}
         self._probed = False
         self._table: dict[Op, list[Candidate]] | None = None
 
@@ -87,11 +90,34 @@ class Plugin:
                 return {}
             self.description = self.backend.describe()
             self._probed = True
+        return self._gather(self.backend)
+
+    @property
+    def is_offline(self) -> bool:
+        """Is it unavailable, and yet able to say what it would do where it is available?"""
+        if self.backend is None or not self.backend.offline:
+            return False
+        self.table()
+        return self.status == "unavailable"
+
+    def offline_table(self) -> dict[Op, list[Candidate]]:
+        """Like `table`, but with the kernels of a backend that `is_offline`. Never run those."""
+        with _lock:
+            if self.backend is not None and self.is_offline:
+                try:
+                    return self._gather(self.backend)
+                except Exception as error:  # Whatever a plugin raises, the others go on.
+                    self.mark_broken(error)
+                    forget_choices()
+            return self.table()
+
+    @staticmethod
+    def _gather(backend: Backend) -> dict[Op, list[Candidate]]:
         table: dict[Op, list[Candidate]] = {}
-        for kernel in self.backend.kernels():
+        for kernel in backend.kernels():
             if not isinstance(kernel, Kernel):
                 raise TypeError(f"its kernels must be of type Kernel, but one is {kernel!r}")
-            candidate = Candidate(self.backend, kernel)
+            candidate = Candidate(backend, kernel)
             siblings = table.setdefault(kernel.op, [])
             if any(sibling.name == candidate.name for sibling in siblings):
                 raise ValueError(f"two kernels for {kernel.op.name} are named {candidate.name}")
@@ -138,11 +164,11 @@ def add_op(op: Op) -> None:
         if _manager is not None:
             for plugin in _plugins:
                 plugin._table = None
-            _forget_choices()
+            forget_choices()
 
 
-def _forget_choices() -> None:
-    for op in ops.values():
+def forget_choices() -> None:
+    for op in list(ops.values()):
         op.routes.clear()
         op.plans.clear()
 
@@ -202,7 +228,7 @@ def _discover() -> None:
             except Exception as error:  # Whatever a plugin raises, the others go on.
                 plugin.mark_broken(error)
         _plugins.append(plugin)
-    _forget_choices()
+    forget_choices()
 
 
 def _attach(plugin: Plugin, hooks: Any) -> None:
@@ -244,7 +270,7 @@ def register(plugin: object, name: str) -> None:
         entry = Plugin(name, None, None)
         _attach(entry, plugin)
         _plugins.append(entry)
-        _forget_choices()
+        forget_choices()
 
 
 def unregister(name: str) -> None:
@@ -255,7 +281,7 @@ def unregister(name: str) -> None:
             raise ValueError(f"no plugin is named {name!r}")
         manager().unregister(name=name)
         _plugins.remove(entry)
-        _forget_choices()
+        forget_choices()
 
 
 def backends() -> list[BackendInfo]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
@@ -11,9 +12,12 @@ from kitchen.dispatch.call import Call
 from kitchen.dispatch.kernel import Candidate, Guarantee
 
 if TYPE_CHECKING:
+    from kitchen.dispatch.first_use import Ledger
     from kitchen.dispatch.op import Op
 
 _MAX_ROUTES = 256
+
+_Status = Literal["chosen", "able", "declined", "withdrawn", "excluded", "unavailable"]
 
 
 class NoKernelError(RuntimeError):
@@ -26,7 +30,7 @@ class Verdict:
 
     backend: str
     kernel: str
-    status: Literal["chosen", "able", "declined", "excluded", "unavailable"]
+    status: _Status
     reason: str
 
 
@@ -39,6 +43,7 @@ class Explanation:
     backend: str | None
     kernel: str | None
     candidates: tuple[Verdict, ...]
+    remarks: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         name_width = max((len(verdict.kernel) for verdict in self.candidates), default=0)
@@ -47,16 +52,19 @@ class Explanation:
             f"  {v.kernel:{name_width}}  {v.status:{status_width}}  {v.reason}".rstrip()
             for v in self.candidates
         ]
-        return "\n".join([self.call, *rows])
+        return "\n".join([self.call, *rows, *self.remarks])
 
 
 class Route:
     """The kernels that a mode allows for one op on one device type, best first.
 
-    Nothing here depends on shapes, so a call with a new shape only runs predicates.
+    Nothing here depends on shapes, so a call with a new shape only runs predicates. An `offline`
+    route is for `explain` alone: it also has the kernels of offline backends, which cannot run.
     """
 
-    def __init__(self, op: Op, device_type: str, mode: str, prefer_invariant: bool) -> None:
+    def __init__(
+        self, op: Op, device_type: str, mode: str, prefer_invariant: bool, offline: bool = False
+    ) -> None:
         self._mode = modes.parse(mode)
         self._op = op
         self._plugins = [plugin for plugin in registry.plugins() if plugin.serves(device_type)]
@@ -64,7 +72,9 @@ class Route:
         self.guarantee = self._mode.guarantee
         self._named, self._strict = self._read_overrides()
 
-        offered = [c for plugin in self._plugins for c in plugin.table().get(op, ())]
+        self._tables = [p.offline_table() if offline else p.table() for p in self._plugins]
+        self._offline = [plugin for plugin in self._plugins if offline and plugin.is_offline]
+        offered = [candidate for table in self._tables for candidate in table.get(op, ())]
         offered.sort(key=lambda candidate: (self._rank(candidate), -candidate.priority))
         self.candidates = offered
         self._note_missing(offered)
@@ -82,6 +92,8 @@ class Route:
             self.preferred = [c for c in self.candidates if c.guarantee and c.order == order]
             # What the user asked for by name still comes first.
             self.candidates.sort(key=lambda c: (self._rank(c), c not in self.preferred))
+        #: The kernels that may run with no further question. `admit` sees to the others.
+        self.cleared = {c for c in self.candidates if not self._needs_check(c)}
         self.hook = registry.manager().hook.kitchen_select
         self.has_hooks = bool(self.hook.get_hookimpls())
 
@@ -111,7 +123,9 @@ class Route:
         return any(name.partition(".")[0] not in elsewhere for name in override.backends)
 
     def _note_missing(self, offered: list[Candidate]) -> None:
-        unavailable = [plugin for plugin in self._plugins if plugin.status != "available"]
+        unavailable = [
+            p for p in self._plugins if p.status != "available" and p not in self._offline
+        ]
         for plugin in unavailable:
             self.rejected.append(
                 Verdict(plugin.name, plugin.name, "unavailable", plugin.reason or "")
@@ -129,8 +143,8 @@ class Route:
         """Return the deterministic kernels that the mode allows, for every op of the family."""
         return [
             candidate
-            for plugin in self._plugins
-            for op, row in plugin.table().items()
+            for table in self._tables
+            for op, row in table.items()
             if op.family == self._op.family
             for candidate in row
             if candidate.guarantee >= max(self.guarantee, Guarantee.INVARIANT)
@@ -174,19 +188,75 @@ class Route:
             raise TypeError(f"a kitchen_select hook must return one of {able}, not {chosen!r}")
         return chosen or able[0]
 
+    def _needs_check(self, candidate: Candidate) -> bool:
+        return candidate.kernel.untested and not self._mode.waives_first_use
+
+    def _ledger(self, candidate: Candidate, call: Call) -> Ledger:
+        from kitchen.dispatch.first_use import Ledger  # Tested kernels never pay for it.
+
+        return Ledger.of(next(p for p in self._plugins if p.name == candidate.backend), call.device)
+
+    def _without(self, candidate: Candidate) -> Route:
+        narrowed = copy.copy(self)
+        narrowed.candidates = [other for other in self.candidates if other is not candidate]
+        return narrowed
+
+    def admit(self, call: Call, candidate: Candidate | None) -> tuple[Candidate, bool]:
+        """Go on from a choice that is not `cleared`: check that kernel, or else take the next.
+
+        Return the kernel that serves, and whether that choice may be cached.
+        """
+        route, lasting = self, True
+        while candidate is not None:
+            if candidate in self.cleared:
+                return candidate, lasting
+            ledger = self._ledger(candidate, call)
+            standing = ledger.settle(candidate)
+            if standing.status == "passed":
+                self.cleared.add(candidate)
+                continue
+            postponed = standing.status == "untested"
+            if self.guarantee or (postponed and self._strict):
+                raise NoKernelError(ledger.report(candidate, standing))
+            ledger.warn_once(candidate, standing)
+            route, lasting = route._without(candidate), lasting and not postponed
+            candidate = route.choose(call)
+        raise self.failure(call)
+
+    def _judge(self, candidate: Candidate, call: Call) -> tuple[_Status, str]:
+        if (reason := _decline(candidate, call)) is not None:
+            return "declined", reason
+        reason = f"priority {candidate.priority}"
+        reason += f", {candidate.guarantee}" if candidate.guarantee else ""
+        if not self._needs_check(candidate):
+            return "able", reason
+        standing = self._ledger(candidate, call).standing(candidate)
+        if standing.status == "untested":
+            return "able", f"{reason}, untested until its first use"
+        if standing.status == "passed":
+            return "able", f"{reason}, passed its first-use check"
+        if standing.status == "withdrawn":
+            return "withdrawn", f"it failed its first-use check: {standing.detail}"
+        return "unavailable", f"it lacks its first-use check: {standing.detail}"
+
     def explain(self, call: Call) -> Explanation:
-        chosen = self.choose(call)
-        verdicts = []
-        for candidate in self.candidates:
-            reason = _decline(candidate, call)
-            status: Literal["chosen", "able", "declined"] = "declined"
-            if reason is None:
-                status = "chosen" if candidate is chosen else "able"
-                reason = f"priority {candidate.priority}"
-                reason += f", {candidate.guarantee}" if candidate.guarantee else ""
-            verdicts.append(Verdict(candidate.backend, candidate.name, status, reason))
+        judged = {candidate: self._judge(candidate, call) for candidate in self.candidates}
+        route, chosen = self, self.choose(call)
+        while chosen is not None and judged[chosen][0] != "able":  # As in `admit`.
+            route = route._without(chosen)
+            chosen = None if self.guarantee else route.choose(call)
+        verdicts = [
+            Verdict(c.backend, c.name, "chosen" if c is chosen else status, reason)
+            for c, (status, reason) in judged.items()
+        ]
+        remarks = tuple(
+            f"{plugin.name} is unavailable on this machine, so this is the choice on one where it"
+            f" is available. Here: {plugin.reason}"
+            for plugin in self._offline
+        )
         backend, kernel = (chosen.backend, chosen.name) if chosen else (None, None)
-        return Explanation(call.op.name, str(call), backend, kernel, (*verdicts, *self.rejected))
+        candidates = (*verdicts, *self.rejected)
+        return Explanation(call.op.name, str(call), backend, kernel, candidates, remarks)
 
     def failure(self, call: Call) -> NoKernelError:
         message = f"no kernel can serve {self.explain(call)}"

@@ -167,7 +167,7 @@ def _check_required(material: Material, backend: str, scope: Scope, report: Repo
             continue
         where = (backend, material.op.name, REQUIRED, case.name)
         try:
-            with modes.use(backend):
+            with modes.without_first_use(), modes.use(backend):
                 run = execute(case, Memory(scope.device))
             run.checked_gradients()
         except Exception as error:

@@ -48,7 +48,7 @@ def _parse(text: str) -> _Filter:
     return _Filter(kernel, op, check if _is_pattern(check) else _check_name(check), case)
 
 
-def _usable(device: torch.device | str) -> torch.device:
+def usable(device: torch.device | str) -> torch.device:
     try:
         return torch.empty(1, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -56,7 +56,7 @@ def _usable(device: torch.device | str) -> torch.device:
         raise ValueError(f"the device {str(device)!r} cannot be used: {cause}") from None
 
 
-def _listed(names: Iterable[object] | str) -> list[object]:
+def listed_names(names: Iterable[object] | str) -> list[object]:
     return [names] if isinstance(names, str) or callable(names) else list(names)
 
 
@@ -71,10 +71,10 @@ class Scope:
         checks: Iterable[str] | str = (),
         require_samples: bool = False,
     ) -> None:
-        self.device = _usable(device)
+        self.device = usable(device)
         self._filters = [_parse(text) for text in filters] or [_Filter()]
-        self._ops = [modes.op_name(op) for op in _listed(ops)]
-        self._checks = [_check_name(str(name)) for name in _listed(checks)]
+        self._ops = [modes.op_name(op) for op in listed_names(ops)]
+        self._checks = [_check_name(str(name)) for name in listed_names(checks)]
         self._require_samples = require_samples or REQUIRED in self._checks
         self._also = [REQUIRED] if require_samples else []
         #: The backends that were asked for by name. These may not be passed over.

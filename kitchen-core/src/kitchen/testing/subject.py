@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kitchen.dispatch import modes, registry
+from kitchen.dispatch.call import Call
 from kitchen.dispatch.hooks import hookimpl
 from kitchen.dispatch.kernel import API_VERSION, Candidate
 from kitchen.dispatch.tracing import Record, trace
@@ -61,16 +62,17 @@ class Subject:
         self._runs: dict[Case, Run] = {}
 
     @hookimpl
-    def kitchen_select(self, candidates: Sequence[Candidate]) -> Candidate | None:
+    def kitchen_select(self, call: Call, candidates: Sequence[Candidate]) -> Candidate | None:
         """`use` alone cannot tell `vendor` from `vendor.c`, and a tuner could overrule it."""
         names = {candidate.name: candidate for candidate in candidates}
-        return names.get(self.name) or names.get(REFERENCE)
+        own = names.get(self.name) if call.op.name in self.kernels else None
+        return own or names.get(REFERENCE)
 
     @contextlib.contextmanager
     def chosen(self) -> Iterator[None]:
         registry.register(self, _PLUGIN)
         try:
-            with modes.use(self.name, REFERENCE):
+            with modes.without_first_use(), modes.use(self.name, REFERENCE):
                 yield
         finally:
             registry.unregister(_PLUGIN)
