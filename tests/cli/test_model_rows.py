@@ -64,7 +64,7 @@ def test_a_patched_model_that_computes_something_else_fails(small, monkeypatch):
 
 
 def test_matrix_instructions_add_a_peer_and_rows_in_the_default_mode(small, monkeypatch):
-    monkeypatch.setattr(matrix_units, "present", lambda: True)
+    monkeypatch.setattr(matrix_units, "_dtypes", lambda: {torch.bfloat16})
     rows = {row.name: row for row in benchmark.rows(model_rows.ROWS)}
     assert set(measure(rows["SmolLM2 decode 128"]).peers) == {"stock", "fp32", "matrix"}
     assert set(measure(rows["SmolLM2 decode 128 default"]).peers) == {"matrix"}

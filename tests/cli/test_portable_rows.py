@@ -56,8 +56,8 @@ def test_the_fp32_peer_gets_copies_that_were_made_beforehand():
 
 
 def test_streamed_weights_come_round_only_after_more_bytes_than_the_caches_hold(monkeypatch):
-    assert machine.beyond_the_caches() >= 512 << 20
-    monkeypatch.setattr(machine, "beyond_the_caches", lambda: 7 * 16 * 4 * 2)
+    assert machine.beyond_the_caches(BRIEF.device) >= 512 << 20
+    monkeypatch.setattr(machine, "beyond_the_caches", lambda device: 7 * 16 * 4 * 2)
     calls = []
     spellings = spy(calls, lambda x, weight: weight.data_ptr())
 
@@ -103,9 +103,26 @@ def test_attention_that_holds_the_scores_misses_its_memory_target():
         assert measure(name, shape=shape, target=target).status == "missed"
 
 
+@pytest.mark.parametrize(
+    ("capability", "dtypes"),
+    [
+        ("amx_bf16", [torch.bfloat16]),
+        ("avx512_bf16", [torch.bfloat16]),
+        ("bf16", [torch.bfloat16]),
+        ("amx_fp16", [torch.float16]),
+        ("avx512_f", []),
+    ],
+)
+def test_matrix_instructions_apply_to_their_own_dtype(monkeypatch, capability, dtypes):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {capability: True})
+    floats = (torch.bfloat16, torch.float16, torch.float32)
+    assert [dtype for dtype in floats if matrix_units.apply_to(dtype, BRIEF.device)] == dtypes
+    assert matrix_units.present() == bool(dtypes)
+
+
 @pytest.mark.parametrize("present", [False, True])
 def test_matrix_instructions_are_off_for_the_judged_peer_and_on_for_another(monkeypatch, present):
-    monkeypatch.setattr(matrix_units, "present", lambda: present)
+    monkeypatch.setattr(matrix_units, "_dtypes", lambda: {torch.bfloat16} if present else set())
     for peer, expected in ((matrix_units.STOCK, {not present}), (matrix_units.MATRIX, {True})):
         calls = []
         spellings = spy(calls, lambda x, weight: torch.backends.mkldnn.enabled)

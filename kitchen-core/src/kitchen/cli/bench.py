@@ -51,7 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.markdown and (arguments.json or arguments.list):
         raise UsageError("--markdown cannot be combined with --json or --list")
-    rows, settings = _rows(arguments), _settings(arguments)
+    settings = _settings(arguments)
+    rows = _rows(arguments, settings.device)
     if arguments.list:
         _print_rows(rows, settings, arguments.json)
         return 0
@@ -63,12 +64,12 @@ def run(arguments: argparse.Namespace) -> int:
         print(tables.markdown(report))
     else:
         print_report(report)
-    all_met = report.counts["met"] == len(report.results)
+    all_met = all(result.status == "met" for result in report.results if result.target.limits)
     return int(bool(report.counts["failed"]) or (arguments.strict and not all_met))
 
 
-def _rows(arguments: argparse.Namespace) -> list[Row]:
-    rows = benchmark.rows(model_rows.ROWS)
+def _rows(arguments: argparse.Namespace, device: torch.device) -> list[Row]:
+    rows = benchmark.rows(model_rows.ROWS, device)
     for pattern in (*arguments.filters, *arguments.skip):
         for word in pattern.split():
             if not any(catalog.matches(row, word) for row in rows):

@@ -146,7 +146,8 @@ class ModelRow:
                 result.notes[peer.name] = "its results differ from Kitchen's"
         result.failed = not field and any(peer.name in result.notes for peer in self.peers)
 
-        race = contest.long_race if self.long else contest.race
+        race = contest.long_race if self.long and device.type == "cpu" else contest.race
+        # A model's user waits for the host too, so events would leave out part of a step.
         samples, result.peers = race(run, field, wall_clock(device), settings)
         result.kitchen = Figure.of(samples)
 

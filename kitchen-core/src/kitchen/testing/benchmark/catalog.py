@@ -8,11 +8,14 @@ import importlib
 import warnings
 from collections.abc import Iterable, Sequence
 
+import torch
+
 from kitchen.dispatch import modes
 from kitchen.dispatch.op import Op, ops
 from kitchen.testing.benchmark import matrix_units, targets
 from kitchen.testing.benchmark.results import summary
 from kitchen.testing.benchmark.sampled import sampled_rows
+from kitchen.testing.benchmark.settings import CPU
 from kitchen.testing.benchmark.startup import ImportTime
 from kitchen.testing.benchmark.workload import Row, Workload
 
@@ -36,7 +39,7 @@ def _rows_for(op: Op) -> Sequence[Row]:
     return family if op.name in covered else sampled_rows(op)
 
 
-def rows(more: Iterable[Row] = ()) -> list[Row]:
+def rows(more: Iterable[Row] = (), device: torch.device = CPU) -> list[Row]:
     """Return the rows of every op and any `more`, in the order of the report."""
     found: dict[str, Row] = {row.name: row for row in more}
     for op in ops:
@@ -45,7 +48,8 @@ def rows(more: Iterable[Row] = ()) -> list[Row]:
         except Exception as error:  # Whatever one plugin's data raises, the others go on.
             message = f"the benchmark leaves {op.name} out: {summary(error)}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-    every = [*found.values(), *matrix_units.default_mode_rows(found.values()), ImportTime()]
+    twins = matrix_units.default_mode_rows(found.values()) if device.type == "cpu" else []
+    every = [*found.values(), *twins, ImportTime()]
     return sorted(every, key=lambda row: targets.rank(row.target))
 
 

@@ -31,11 +31,11 @@ def _resident() -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def small_pages() -> Iterator[None]:
-    """Turn huge pages off for the process. One would count megabytes that nobody touched."""
+def small_pages(device: torch.device) -> Iterator[None]:
+    """On the CPU, turn huge pages off. One would count megabytes that nobody touched."""
 
     def control(option: int, value: int) -> int:
-        if sys.platform != "linux":
+        if sys.platform != "linux" or device.type != "cpu":
             return -1
         return ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 

@@ -14,6 +14,9 @@ from kitchen.dispatch import modes, registry
 from kitchen.testing.benchmark import matrix_units
 from kitchen.testing.benchmark.settings import Settings
 
+# Four times a large GPU's last cache.
+_LEAST_STREAMED_BYTES = 512 << 20
+
 
 def _installed(distribution: str) -> str | None:
     try:
@@ -22,14 +25,16 @@ def _installed(distribution: str) -> str | None:
         return None
 
 
-def beyond_the_caches() -> int:
+def beyond_the_caches(device: torch.device) -> int:
     """Return a number of bytes so large that reading them in a cycle always comes from memory."""
+    if device.type != "cpu":
+        return _LEAST_STREAMED_BYTES
     sizes = {}
     for cache in Path("/sys/devices/system/cpu").glob("cpu*/cache/index3"):
         with contextlib.suppress(OSError, ValueError):
             kibibytes = int((cache / "size").read_text().strip().removesuffix("K"))
             sizes[(cache / "shared_cpu_list").read_text()] = kibibytes << 10
-    return max(512 << 20, 4 * sum(sizes.values()))
+    return max(_LEAST_STREAMED_BYTES, 4 * sum(sizes.values()))
 
 
 def describe(settings: Settings) -> dict[str, Any]:
@@ -40,7 +45,7 @@ def describe(settings: Settings) -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.processor(),
         "cores": os.cpu_count(),
-        "matrix_instructions": matrix_units.present(),
+        "matrix_instructions": device.type == "cpu" and matrix_units.present(),
         "load": round(os.getloadavg()[0], 2) if hasattr(os, "getloadavg") else None,
         "threads": torch.get_num_threads(),
         "device": str(device),

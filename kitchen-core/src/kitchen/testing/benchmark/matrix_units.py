@@ -1,4 +1,4 @@
-"""Peers for work that a CPU's matrix instructions speed up, such as AMX and AVX-512 BF16.
+"""Peers for work that a CPU's matrix instructions speed up, such as AMX and Arm's BF16.
 
 A portable kernel may not use them. So it is judged against PyTorch without them, and the default
 mode gets rows of its own against PyTorch with them.
@@ -16,17 +16,23 @@ from kitchen.testing.benchmark.case import Case
 from kitchen.testing.benchmark.peers import EAGER, Entries, Peer
 from kitchen.testing.benchmark.timing import Run
 
-_CAPABILITIES = ("amx_bf16", "avx512_bf16")
+#: The names that `torch.cpu.get_capabilities` gives to the matrix instructions for each dtype.
+_INSTRUCTIONS = {torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"), torch.float16: ("amx_fp16",)}
+
+
+def _dtypes() -> set[torch.dtype]:
+    capabilities = torch.cpu.get_capabilities()
+    return {dtype for dtype, names in _INSTRUCTIONS.items() if any(map(capabilities.get, names))}
 
 
 def present() -> bool:
-    """Does this CPU have matrix instructions for bf16?"""
-    return any(map(torch.cpu.get_capabilities().get, _CAPABILITIES))
+    """Does this CPU have matrix instructions for any dtype?"""
+    return bool(_dtypes())
 
 
 def apply_to(dtype: torch.dtype, device: torch.device) -> bool:
     """May PyTorch use them on such tensors?"""
-    return device.type == "cpu" and dtype != torch.float32 and present()
+    return device.type == "cpu" and dtype in _dtypes()
 
 
 def without(run: Run) -> Run:
@@ -56,6 +62,13 @@ def _matrix(case: Case) -> Entries:
 
 STOCK = Peer("stock", "eager PyTorch in the same dtype, without matrix instructions", _stock)
 MATRIX = Peer("matrix", "eager PyTorch in the same dtype, with matrix instructions", _matrix)
+
+
+def described_on(device: torch.device, peer: Peer) -> Peer:
+    """Return the peer for a report's legend. Nothing turns an accelerator's matrix units off."""
+    if peer is STOCK and device.type != "cpu":
+        return dataclasses.replace(peer, description="eager PyTorch in the same dtype")
+    return peer
 
 
 def default_mode_rows(rows: Iterable[Any]) -> list[Any]:

@@ -43,7 +43,7 @@ class MemoryWorkload(Workload):
 
     def _beyond_outputs(self, case: Case, set_up: Callable[[], Run]) -> int:
         run = (lambda: set_up()()) if self.both_passes else set_up()
-        with gauge.small_pages():
+        with gauge.small_pages(case.make.device):
             held, returned = gauge.peak(run, case.make.device)
         return max(0, held - sum(case.fresh_sizes(returned)))
 
@@ -64,5 +64,5 @@ class MemoryWorkload(Workload):
                 figures = [Figure.of([self._beyond_outputs(case, s)], name) for name, s in entries]
                 if figures:
                     result.peers[peer.name] = min(figures, key=lambda figure: figure.value)
-        if self.allowed:
+        if self.allowed and result.target.limits:
             result.peers["allowed"] = Figure.of([self.allowed(case)])

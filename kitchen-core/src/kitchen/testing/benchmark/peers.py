@@ -108,6 +108,15 @@ def _copy(case: Case, outputs: list[int]) -> Run:
     return pieces[0] if len(pieces) == 1 else lambda: [piece() for piece in pieces]
 
 
+def _fresh_copy(case: Case) -> Entries:
+    # An accelerator has no page faults, and each further piece would cost it a launch.
+    return {"": lambda: _copy(case, case.outputs if case.make.device.type == "cpu" else [])}
+
+
+def _warm_copy(case: Case) -> Entries:
+    return {"": lambda: _copy(case, [])} if case.make.device.type == "cpu" else {}
+
+
 def _tiny_add(case: Case) -> Run:
     return functools.partial(torch.add, case.make.normal(1, 64), case.make.normal(1, 64))
 
@@ -117,17 +126,9 @@ FP32 = Peer("fp32", "eager PyTorch on fp32 copies, made beforehand", _fp32, wide
 COMPILE = Peer("compile", "torch.compile at its best spelling", _compiled)
 COMFY = Peer("comfy", "comfy-kitchen", _comfy)
 COPY = Peer(
-    "copy",
-    "a copy of the same bytes, allocating as the op does",
-    lambda case: {"": lambda: _copy(case, case.outputs)},
-    yardstick=True,
+    "copy", "a copy of the same bytes, allocating as the op does", _fresh_copy, yardstick=True
 )
-WARM_COPY = Peer(
-    "warm",
-    "that copy into warm memory",
-    lambda case: {"": lambda: _copy(case, [])},
-    yardstick=True,
-)
+WARM_COPY = Peer("warm", "that copy into warm memory", _warm_copy, yardstick=True)
 TINY_ADD = Peer(
     "torch.add",
     "a sum of 64 elements",

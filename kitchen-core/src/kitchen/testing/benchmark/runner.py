@@ -8,7 +8,7 @@ import torch
 from kitchen.dispatch import modes
 from kitchen.dispatch.meta import dtype_name
 from kitchen.dispatch.selection import NoKernelError
-from kitchen.testing.benchmark import catalog, machine, targets
+from kitchen.testing.benchmark import catalog, machine, matrix_units, targets
 from kitchen.testing.benchmark.memory import MemoryWorkload
 from kitchen.testing.benchmark.peers import UnavailableError
 from kitchen.testing.benchmark.results import Report, Result, summary
@@ -58,13 +58,20 @@ def run(rows: Sequence[Row], settings: Settings, advance: Advance = lambda name:
         if settings.threads is not None:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(settings.threads)
+        if settings.device.type != "cpu":
+            stack.enter_context(torch.accelerator.device_index(settings.device.index))
+        if settings.device.type == "cuda":
+            # TF32 goes off. The older switch, `allow_tf32`, cannot be read once this one is set.
+            matmul = torch.backends.cuda.matmul
+            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "ieee"
         stack.enter_context(torch.enable_grad())
         described = machine.describe(settings)
         for row, dtype in steps(rows, settings):
             advance(row.name)
             results.append(_measure(row, dtype, settings))
     results.sort(key=lambda result: targets.rank(result.target))
-    peers = {peer.name: peer for row in rows for peer in row.peers}
+    peers = {p.name: matrix_units.described_on(settings.device, p) for r in rows for p in r.peers}
     return Report(described, results, [p for p in peers.values() if p.name not in settings.without])
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Settings:
     """
 
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,)
-    device: torch.device = _CPU
+    device: torch.device = CPU
     backends: tuple[str, ...] = ()
     threads: int | None = None
     without: frozenset[str] = frozenset()

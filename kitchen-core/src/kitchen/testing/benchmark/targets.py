@@ -1,7 +1,7 @@
 """Targets: limits on the ratio of Kitchen's figure to a peer's in the same run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -48,6 +48,9 @@ class Target:
         limits: It must meet all of these, or one if `needs` is "any".
         only: The device type and dtype that it is set for. Elsewhere `NO_SLOWER` holds.
         portable: Kitchen runs in `deterministic("portable")`.
+        cpu_only: Other devices report the figures, against no limit.
+        cuda: The target that replaces it on CUDA, in every dtype. Targets that differ only in this
+            share a table elsewhere.
     """
 
     title: str
@@ -55,15 +58,21 @@ class Target:
     needs: Literal["all", "any"] = "all"
     only: tuple[str, torch.dtype] | None = None
     portable: bool = False
+    cpu_only: bool = False
+    cuda: "Target | None" = field(default=None, compare=False)
 
     @property
     def description(self) -> str:
         joint = ", and " if self.needs == "all" else ", or "
-        limits = joint.join(limit.description for limit in self.limits)
+        limits = joint.join(limit.description for limit in self.limits) or "none here"
         return f"{limits}, in portable mode" if self.portable else limits
 
     def on(self, device: torch.device, dtype: torch.dtype) -> "Target":
         """Return the target that holds on this device in this dtype."""
+        if device.type == "cuda" and self.cuda:
+            return self.cuda
+        if device.type != "cpu" and self.cpu_only:
+            return replace(self, limits=())
         return self if self.only in (None, (device.type, dtype)) else NO_SLOWER
 
     def judge(self, kitchen: float, figures: Mapping[str, float]) -> Status:
@@ -72,13 +81,31 @@ class Target:
         decisive: Status = "missed" if self.needs == "all" else "met"
         if decisive in found:
             return decisive
-        return "not judged" if "not judged" in found else found.pop()
+        return "not judged" if "not judged" in found or not found else found.pop()
 
 
 _CPU_BF16 = ("cpu", torch.bfloat16)
 
-ROPE = Target("RoPE", (at_most(1.3, "copy"), faster(15, "comfy")), only=_CPU_BF16)
-RMS_ROPE = Target("RMS-RoPE", (faster(4, "compile"), faster(15, "comfy")), only=_CPU_BF16)
+_BANDWIDTH = (Limit(1 / 0.85, ("copy",), "85% of the bandwidth of copy"), faster(1, "compile"))
+CUDA_BANDWIDTH = Target("RoPE, norms and activations", _BANDWIDTH)
+CUDA_LOGP = Target("Log-probabilities", _BANDWIDTH, portable=True)
+CUDA_PRODUCT = Target(
+    "Products of 512 rows or more",
+    (Limit(1 / 0.7, ("fp32",), "70% of the speed of fp32 without TF32"),),
+    portable=True,
+)
+CUDA_LAUNCH = Target("The host's time for a call on a tiny tensor", (at_most(2, "torch.add"),))
+
+
+def bandwidth_bound(target: Target) -> Target:
+    """Return the target for a row so large that a GPU's memory bounds it, and not its launch."""
+    return replace(target, cuda=CUDA_BANDWIDTH)
+
+
+ROPE = bandwidth_bound(Target("RoPE", (at_most(1.3, "copy"), faster(15, "comfy")), only=_CPU_BF16))
+RMS_ROPE = bandwidth_bound(
+    Target("RMS-RoPE", (faster(4, "compile"), faster(15, "comfy")), only=_CPU_BF16)
+)
 FUSED = Target(
     "RMS norms and gated activations",
     (faster(2, "eager", "compile"), at_most(1.3, "copy")),
@@ -86,9 +113,13 @@ FUSED = Target(
     only=_CPU_BF16,
 )
 NO_SLOWER = Target("Other ops and dtypes", (faster(1, "eager", "compile"),))
-TINY = Target("A whole call on a tiny tensor", (at_most(5, "torch.add"),))
-NEW_SHAPE = Target("A whole call with a new shape", (at_most(15, "torch.add"),))
-MEMORY = Target("Memory beyond the outputs", (Limit(1, ("allowed",), "per-thread scratch only"),))
+TINY = Target(
+    "A whole call on a tiny tensor", (at_most(5, "torch.add"),), cpu_only=True, cuda=CUDA_LAUNCH
+)
+NEW_SHAPE = Target("A whole call with a new shape", (at_most(15, "torch.add"),), cpu_only=True)
+MEMORY = Target(
+    "Memory beyond the outputs", (Limit(1, ("allowed",), "per-thread scratch only"),), cpu_only=True
+)
 IMPORT = Target("Import after torch", (Limit(0.05, ("torch",), "at most 5% of torch's own"),))
 
 
@@ -96,25 +127,35 @@ def _portable(title: str, *limits: Limit) -> Target:
     return Target(title, limits, portable=True)
 
 
-PRODUCT = _portable(
-    "Products of 512 rows or more", Limit(1 / 0.9, ("fp32",), "0.9x the speed of fp32 or better")
+def _set_for_cpu(title: str, *limits: Limit, cuda: Target | None = None) -> Target:
+    return Target(title, limits, portable=True, cpu_only=True, cuda=cuda)
+
+
+PRODUCT = _set_for_cpu(
+    CUDA_PRODUCT.title,
+    Limit(1 / 0.9, ("fp32",), "0.9x the speed of fp32 or better"),
+    cuda=CUDA_PRODUCT,
 )
-ONE_ROW = _portable(
+ONE_ROW = _set_for_cpu(
     "linear of one row",
     Limit(1 / 0.75, ("read",), "75% of the bandwidth of read"),
     faster(1, "stock"),
 )
-SMALL_PRODUCT = _portable("Smaller products", faster(1, "stock"))
-DET_GEMM = _portable("det_gemm", at_most(2.2, "linear"))
-ATTENTION = _portable("Causal attention", faster(1.2, "fp32"))
-ONE_QUERY = _portable("Attention of one query", faster(1.5, "stock", "fp32"))
-OTHER_ATTENTION = _portable("Packed and prefix-shared attention", faster(1, "stock", "fp32"))
-LOGP = Target("Log-probabilities", (faster(2, "compile"),), only=_CPU_BF16, portable=True)
-LINEAR_LOGP = _portable("linear_logp", at_most(1.15, "product"))
+SMALL_PRODUCT = _set_for_cpu("Smaller products", faster(1, "stock"))
+DET_GEMM = _set_for_cpu("det_gemm", at_most(2.2, "linear"))
+ATTENTION = _set_for_cpu("Causal attention", faster(1.2, "fp32"))
+ONE_QUERY = _set_for_cpu("Attention of one query", faster(1.5, "stock", "fp32"))
+OTHER_ATTENTION = _set_for_cpu("Packed and prefix-shared attention", faster(1, "stock", "fp32"))
+LOGP = Target(
+    CUDA_LOGP.title, (faster(2, "compile"),), only=_CPU_BF16, portable=True, cuda=CUDA_LOGP
+)
+LINEAR_LOGP = _set_for_cpu("linear_logp", at_most(1.15, "product"))
 OTHER_TOKENS = _portable("Other ops on tokens and scores", faster(1, "eager", "compile"))
-MODEL = _portable("A model's prefill and training", faster(1.1, "fp32"))
-DECODING = _portable("A model's decoding", faster(1.5, "stock", "fp32"))
-DEFAULT_MODE = Target("The default mode against matrix instructions", (faster(1, "matrix"),))
+MODEL = _set_for_cpu("A model's prefill and training", faster(1.1, "fp32"))
+DECODING = _set_for_cpu("A model's decoding", faster(1.5, "stock", "fp32"))
+DEFAULT_MODE = Target(
+    "The default mode against matrix instructions", (faster(1, "matrix"),), cpu_only=True
+)
 ATTENTION_MEMORY = _portable(
     "Attention's memory beyond the outputs", Limit(1, ("allowed",), "at most q, k and v in fp32")
 )
@@ -123,13 +164,14 @@ LINEAR_LOGP_MEMORY = _portable(
 )
 
 _ORDER = (
-    *(ROPE, RMS_ROPE, FUSED, NO_SLOWER),
+    *(CUDA_BANDWIDTH, ROPE, RMS_ROPE, FUSED, NO_SLOWER),
     *(PRODUCT, ONE_ROW, SMALL_PRODUCT, DET_GEMM, ATTENTION, ONE_QUERY, OTHER_ATTENTION),
     *(LOGP, LINEAR_LOGP, OTHER_TOKENS, MODEL, DECODING, DEFAULT_MODE),
-    *(TINY, NEW_SHAPE, MEMORY, ATTENTION_MEMORY, LINEAR_LOGP_MEMORY, IMPORT),
+    *(CUDA_LAUNCH, TINY, NEW_SHAPE, MEMORY, ATTENTION_MEMORY, LINEAR_LOGP_MEMORY, IMPORT),
 )
 
 
 def rank(target: Target) -> int:
     """Return a target's place in a report. One that a family defines for itself comes first."""
-    return _ORDER.index(target) if target in _ORDER else -1
+    titles = [known.title for known in _ORDER]
+    return titles.index(target.title) if target.title in titles else -1

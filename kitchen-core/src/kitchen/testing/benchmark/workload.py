@@ -11,13 +11,13 @@ import torch
 from kitchen.dispatch import plan
 from kitchen.dispatch.op import Op
 from kitchen.dispatch.tracing import trace
-from kitchen.testing.benchmark import contest, gauge, machine, targets
+from kitchen.testing.benchmark import clocks, contest, gauge, machine, targets
 from kitchen.testing.benchmark.case import Case, Function, describe
 from kitchen.testing.benchmark.peers import COMFY, STANDARD, TINY_ADD, Peer
 from kitchen.testing.benchmark.results import Figure, Result
 from kitchen.testing.benchmark.settings import Settings
 from kitchen.testing.benchmark.tensors import Shape, Tensors
-from kitchen.testing.benchmark.timing import Recorder, Run, wall_clock
+from kitchen.testing.benchmark.timing import Recorder, Run, Stopwatch, wall_clock
 
 Arguments = Callable[[Tensors, Shape], Sequence[Any]]
 Options = Mapping[str, Any]
@@ -66,7 +66,8 @@ class Workload:
             Takes the library's module and the arguments, and returns the call to time.
         headline: It is one of the few rows of a quick run.
         has_dtype: False if the run's dtype does not change it, so that it runs only once.
-        long: Each call takes a tenth of a second or more. Every call is a sample, and few are made.
+        long: On a CPU each call takes a tenth of a second or more, so every call is a sample.
+        host_time: On an accelerator, time the host and not the device.
         streamed: The position of an argument of a forward call that must not come from a cache.
         with_peak: Also report the memory of Kitchen's first call.
     """
@@ -85,6 +86,7 @@ class Workload:
     headline: bool = False
     has_dtype: bool = True
     long: bool = False
+    host_time: bool = False
     streamed: int | None = None
     with_peak: bool = False
 
@@ -116,18 +118,24 @@ class Workload:
         """Return Kitchen's run, and how many calls it makes."""
         return case.run, 1
 
+    def _stopwatch(self, device: torch.device) -> Stopwatch:
+        if device.type == "cpu":
+            return wall_clock(device)
+        return clocks.host_clock(device) if self.host_time else clocks.event_clock(device)
+
     def measure(self, dtype: torch.dtype, settings: Settings, result: Result) -> None:
-        if self.long:  # What a process does only once must not count, such as imports.
+        long = self.long and settings.device.type == "cpu"
+        if long:  # What a process does only once must not count, such as imports.
             small = tuple(min(size, _WARM_UP_SIZE) for size in self.shape)
             self.case(Tensors(dtype, settings.device), small).run()
         case = self.case(Tensors(dtype, settings.device), self.shape)
         if self.streamed is not None:
-            case.stream(self.streamed, machine.beyond_the_caches())
-        stopwatch = wall_clock(settings.device)
-        first = Recorder(case.noting_saved(), stopwatch)
+            case.stream(self.streamed, machine.beyond_the_caches(settings.device))
+        stopwatch = self._stopwatch(settings.device)
+        first = Recorder(case.noting_saved(), stopwatch) if long else case.noting_saved()
         self._survey(case, first, result)
         peers = [peer for peer in self.peers if peer.name not in settings.without]
-        if self.long:
+        if long:
             entered = contest.enter(case, [contest.recorded(p, stopwatch) for p in peers], result)
             samples, result.peers = contest.long_race(first, entered, stopwatch, settings)
             result.kitchen = Figure.of(samples)
@@ -178,15 +186,9 @@ def overhead(function: Function, arguments: Arguments) -> list[Workload]:
     `arguments` gets shapes of four axes, of which the last is even.
     """
     return [
-        Workload(
-            function, "tiny", TINY_SHAPE, arguments, target=targets.TINY, peers=(COMFY, TINY_ADD)
-        ),
-        _NewShapes(
-            function,
-            "new shape",
-            TINY_SHAPE,
-            arguments,
-            target=targets.NEW_SHAPE,
-            peers=(TINY_ADD,),
-        ),
+        kind(function, label, TINY_SHAPE, arguments, target=target, peers=peers, host_time=True)
+        for kind, label, target, peers in (
+            (Workload, "tiny", targets.TINY, (COMFY, TINY_ADD)),
+            (_NewShapes, "new shape", targets.NEW_SHAPE, (TINY_ADD,)),
+        )
     ]

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import kitchen
 from kitchen.testing.benchmark import MemoryWorkload, Shape, Target, Tensors, Workload, overhead
-from kitchen.testing.benchmark.targets import FUSED, NO_SLOWER
+from kitchen.testing.benchmark.targets import FUSED, NO_SLOWER, bandwidth_bound
 from kitchen.testing.workloads.models import HIDDEN, MEMORY_TOKENS, MLP, TOKENS
 
 Function = Callable[..., Any]
@@ -101,7 +101,7 @@ WORKLOADS = [
         activation.row(
             tokens,
             backward,
-            target=activation.target,
+            target=bandwidth_bound(activation.target) if tokens > 1 else activation.target,
             headline=activation is _SWIGLU and tokens > 1,
         )
         for activation in (_SWIGLU, _GEGLU, _TANH_GEGLU, _SILU, _GELU, _TANH_GELU)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import kitchen
 from kitchen.testing.benchmark import MemoryWorkload, Shape, Target, Tensors, Workload, overhead
-from kitchen.testing.benchmark.targets import FUSED, NO_SLOWER
+from kitchen.testing.benchmark.targets import FUSED, NO_SLOWER, bandwidth_bound
 from kitchen.testing.workloads.models import HIDDEN, MEMORY_TOKENS, TOKENS
 
 Function = Callable[..., Any]
@@ -96,7 +96,7 @@ WORKLOADS = [
         norm.row(
             tokens,
             backward,
-            target=norm.target,
+            target=bandwidth_bound(norm.target) if tokens > 1 else norm.target,
             headline=norm in (_RMS_NORM, _ADD_RMS_NORM) and tokens > 1 and not backward,
         )
         for norm in (_RMS_NORM, _ADD_RMS_NORM, _RMS_ADALN, _LAYER_NORM, _ADD_LAYER_NORM, _ADALN)

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import kitchen
 from kitchen.testing.benchmark import MemoryWorkload, Shape, Tensors, Workload, overhead
-from kitchen.testing.benchmark.targets import NO_SLOWER, RMS_ROPE, ROPE
+from kitchen.testing.benchmark.targets import NO_SLOWER, RMS_ROPE, ROPE, bandwidth_bound
 from kitchen.testing.workloads.models import HEAD_SIZE, KEY_HEADS, QUERY_HEADS, WAN, Z_IMAGE
 
 Function = Callable[..., Any]
@@ -138,6 +138,7 @@ def _rotary_arguments(make: Tensors, shape: Shape) -> tuple[Tensor, ...]:
 # Rows
 
 _MODELS = {"Z-Image": Z_IMAGE, "Wan": WAN}
+_BACKWARD = bandwidth_bound(NO_SLOWER)
 
 
 def _row(
@@ -148,8 +149,8 @@ def _row(
     count, normalises = 1 if "1" in name else 2, name.startswith("rms_")
     arguments = functools.partial(_arguments, count=count, layout=layout, normalises=normalises)
     spellings = _spellings(count, "split_half" not in name, name.endswith("_"))
-    if kind is Workload and "gradients" not in more:
-        more["target"] = RMS_ROPE if normalises else ROPE
+    if kind is Workload:
+        more["target"] = _BACKWARD if "gradients" in more else RMS_ROPE if normalises else ROPE
     return kind(function, f"{model} {layout}", _MODELS[model], arguments, spellings, **more)
 
 
@@ -194,7 +195,7 @@ WORKLOADS = [
     _row(kitchen.rms_rope_split_half_, "Z-Image", "packed"),
     # One token is all overhead, so the bandwidth of a copy is no yardstick for it.
     _rotary_row(kitchen.rotary, 1, target=NO_SLOWER),
-    _rotary_row(kitchen.rotary, 512, gradients=(0, 1)),
+    _rotary_row(kitchen.rotary, 512, gradients=(0, 1), target=_BACKWARD),
     _row(kitchen.apply_rope1, "Z-Image", "BSND", gradients=(0,)),
     _row(kitchen.rms_rope1, "Z-Image", "BSND", gradients=(0, 2)),
     *overhead(

@@ -1,5 +1,6 @@
 """Embeddings and log-probabilities over Qwen3-8B's vocabulary."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ from torch.nn import functional
 import kitchen
 from kitchen.testing.benchmark import MemoryWorkload, Peer, Shape, Tensors, Workload, targets
 from kitchen.testing.benchmark.case import Case
-from kitchen.testing.benchmark.peers import COMPILE, EAGER, Entries
+from kitchen.testing.benchmark.peers import COMPILE, COPY, EAGER, Entries
 from kitchen.testing.workloads.models import HIDDEN, MEMORY_TOKENS, VOCABULARY
 
 Function = Callable[..., Any]
@@ -67,6 +68,12 @@ def _yardstick(name: str, description: str, run: Callable[[Case], object]) -> Pe
     return Peer(name, description, entries, yardstick=True)
 
 
+def _copy_on_accelerator(case: Case) -> Entries:
+    """On a CPU the exponentials bound `logp`, so a copy is no yardstick there."""
+    return {} if case.make.device.type == "cpu" else COPY.entries(case)
+
+
+DEVICE_COPY = dataclasses.replace(COPY, entries=_copy_on_accelerator)
 PRODUCT = _yardstick("product", "Kitchen's linear, in a backward row with its gradients", _product)
 UNFUSED = _yardstick("unfused", "Kitchen's linear and logp", _unfused)
 
@@ -98,7 +105,15 @@ _HEAD = (MEMORY_TOKENS, HIDDEN, VOCABULARY)
 
 WORKLOADS = [
     *(
-        _row(kitchen.logp, (256, VOCABULARY), _logits, _LOGP, gradients=wanted, target=targets.LOGP)
+        _row(
+            kitchen.logp,
+            (256, VOCABULARY),
+            _logits,
+            _LOGP,
+            gradients=wanted,
+            target=targets.LOGP,
+            peers=(EAGER, COMPILE, DEVICE_COPY),
+        )
         for wanted in ((), (0,))
     ),
     _row(kitchen.logp, (1, VOCABULARY), _logits, _LOGP),
