@@ -1,5 +1,7 @@
 """On a CPU with matrix instructions, PyTorch serves the products that it wins, by default only."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -12,7 +14,8 @@ from kitchen_cpu import plugin
 def with_capabilities(monkeypatch):
     def register(**capabilities):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
-        table = plugin.kitchen_backend().kernels()
+        # No child process could import this plugin for a first-use check.
+        table = [dataclasses.replace(k, untested=False) for k in plugin.kitchen_backend().kernels()]
         monkeypatch.undo()
 
         class Plugin:

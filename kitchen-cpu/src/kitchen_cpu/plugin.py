@@ -39,7 +39,7 @@ def _probe() -> None:
 
 
 def _kernels() -> list[Kernel]:
-    from kitchen_cpu import _native, kernels, ranking
+    from kitchen_cpu import _native, kernels, ranking, untested
 
     def launcher(name: str) -> kernels.Launcher:
         return functools.partial(_native.Launch, _native.find(_instruction_set(), name))
@@ -47,7 +47,14 @@ def _kernels() -> list[Kernel]:
     # Plain C++ is slower than PyTorch, so unless asked for it serves only deterministic mode.
     if _instruction_set() == "generic" and not _forced():
         return kernels.table(launcher, priority=-1)
-    return list(ranking.ranked(kernels.table(launcher), torch.cpu.get_capabilities()))
+    ranked = ranking.ranked(kernels.table(launcher), torch.cpu.get_capabilities())
+    return untested.marked(ranked, _instruction_set())
+
+
+def _fingerprint(device: torch.device) -> str:
+    from kitchen_cpu import untested
+
+    return untested.fingerprint(_instruction_set())
 
 
 @hookimpl
@@ -59,4 +66,5 @@ def kitchen_backend() -> Backend:
         probe=_probe,
         kernels=_kernels,
         describe=lambda: f"{_instruction_set()} kernels",
+        fingerprint=_fingerprint,
     )
