@@ -117,7 +117,7 @@ FAULTY = {
     "silu": "wrong",
     "gelu": "crashes",
     "swiglu": "other bits",
-    "geglu": "raises",
+    "geglu": "poisons",
     "add": "right",
     "silu_backward": "right",
     "gelu_backward": "wrong in fp16",
@@ -134,14 +134,14 @@ def examined(tmp_path_factory):
     """The folder with the verdicts on `FAULTY`, and those verdicts by op."""
     folder = tmp_path_factory.mktemp("faulty")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(examination, "CASE_SECONDS", 8.0)
+        patch.setattr(examination, "CASE_SECONDS", 6.0)
         vendor = Vendor(patch, folder)
         vendor.install(**FAULTY)
         try:
             results = kitchen.testing.check_first_use("vendor")
         finally:
             vendor.remove()
-    assert vendor.children == 3
+    assert vendor.children == 4
     return folder, {result.op: result for result in results}
 
 
@@ -164,7 +164,7 @@ def faulty(examined, core_alone, monkeypatch):
         ("add", "passed", []),
         ("silu_backward", "passed", []),
         ("gelu_backward", "withdrawn", ["vendor/gelu/gradients/small", ".fp16: the gradient"]),
-        ("swiglu_backward", "withdrawn", ["vendor/swiglu/gradients/small", "hung for 8 s"]),
+        ("swiglu_backward", "withdrawn", ["vendor/swiglu/gradients/small", "hung for 6 s"]),
         ("geglu_backward", "unreached", ["it accepts no sample"]),
         ("broadcast_backward", "unchecked", ["out of memory"]),
         ("rms_norm", "withdrawn", ["vendor/rms_norm/values/qwen3.fp32"]),

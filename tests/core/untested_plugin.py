@@ -18,10 +18,16 @@ def _raise(error):
     raise error
 
 
+def _poison():
+    """After a fault on a GPU, every later call in the process fails too."""
+    torch.ones = lambda *size, **options: _raise(RuntimeError("illegal instruction"))
+    torch.ones(1)
+
+
 _FAULTS = {
     "crashes": lambda: ctypes.string_at(0),
     "hangs": lambda: time.sleep(600),
-    "raises": lambda: _raise(RuntimeError("illegal instruction")),
+    "poisons": _poison,
     "starves": lambda: _raise(torch.OutOfMemoryError("CUDA out of memory")),
     "is killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
 }
