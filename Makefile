@@ -23,16 +23,17 @@ demo: env ## Run a language model through Kitchen, and time the kernels
 test: $(TOX) ## Run every check that needs no further tool
 	@$(TOX) run; status=$$?; \
 	echo "Left out, for make test-all:" $$($(TOX) list --no-desc -m extended); \
+	echo "Left out, for a machine with a GPU: cuda"; \
 	exit $$status
 
-test-all: $(TOX) ## Also run the slow checks, and those that need qemu or sanitizers
-	$(TOX) run -e ALL
+test-all: $(TOX) ## Also run the slow checks, and those that need qemu, sanitizers or hipRTC
+	$(TOX) run -e ALL --skip-env '^cuda$$'
 
 format: $(TOX) ## Format the Python and the C++
 	$(TOX) run -e lint --notest
 	.tox/lint/bin/ruff check --select I --fix .
 	.tox/lint/bin/ruff format .
-	git ls-files -z -co --exclude-standard '*.h' '*.hpp' '*.cpp' | xargs -0 .tox/lint/bin/clang-format -i
+	git ls-files -z -co --exclude-standard '*.h' '*.cuh' '*.cpp' | xargs -0 .tox/lint/bin/clang-format -i
 
 clean: ## Remove the environments
 	rm -rf .venv .tox

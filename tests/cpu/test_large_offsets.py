@@ -61,9 +61,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_each_axis_of_each_input_may_reach_past_the_limit(isa, name):
-    function, *shapes = CALLS[name]
+def check_every_axis(function, shapes):
     inputs = tensors(BF16, *shapes)
     grad = function(*inputs).detach()
 
@@ -77,6 +75,12 @@ def test_each_axis_of_each_input_may_reach_past_the_limit(isa, name):
         for axis in (axis for axis, size in enumerate(tensor.shape) if size > 1):
             moved = [*given[:index], far_apart(tensor, axis), *given[index + 1 :]]
             assert all(map(same_bits, run(*moved), expected)), (index, axis)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_axis_of_each_input_may_reach_past_the_limit(isa, name):
+    function, *shapes = CALLS[name]
+    check_every_axis(function, shapes)
 
 
 @pytest.mark.slow

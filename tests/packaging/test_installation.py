@@ -121,3 +121,25 @@ def test_a_git_url(fresh, clone):
     fresh.install(*(f"git+{clone.as_uri()}#subdirectory={package}" for package in PACKAGES))
     shutil.rmtree(clone)
     assert fresh.backends_that_serve() == {"cpu"}
+
+
+# The shared headers are a link in the checkout, and must be files in a package.
+HEADERS = """
+from kitchen_cuda.runtime import function
+print(*function.headers())
+"""
+
+
+@pytest.mark.parametrize("through_sdist", [False, True])
+def test_kitchen_cuda_brings_its_sources_and_needs_no_gpu(through_sdist, fresh, clone, tmp_path):
+    source = clone / "kitchen-cuda"
+    if through_sdist:
+        run(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, source, cwd=clone)
+        (source,) = tmp_path.glob("*.tar.gz")
+    fresh.install(clone / "kitchen-core", source)
+    needed = {f"kitchen/{path.name}" for path in clone.glob("include/kitchen/*")}
+    needed |= {path.name for path in clone.glob("kitchen-cuda/src/kitchen_cuda/csrc/*.cuh")}
+    shutil.rmtree(clone)
+    assert set(fresh.run("python", "-c", HEADERS).split()) == needed
+    assert fresh.backends_that_serve() == {"reference", "torch"}
+    assert "cuda" in fresh.run("kitchen", "list")

@@ -14,6 +14,7 @@ import torch
 import kitchen
 import kitchen.testing
 from cpu import native, test_instruction_sets, test_numbers
+from kitchen.integrations import demo
 
 pytestmark = pytest.mark.slow
 
@@ -99,3 +100,22 @@ def test_conversions(neon, dtype):
     with kitchen.use(neon):
         test_numbers.test_rounding_to_16_bits_is_to_nearest_even(neon, dtype)
         test_numbers.test_every_16_bit_value_is_widened_exactly(neon, dtype, step=1)
+
+
+@pytest.mark.network
+def test_a_real_model_gives_the_hosts_logits(neon):
+    try:
+        model = demo.load(demo.DEFAULT_MODEL).model
+    except demo.HubUnreachableError as problem:
+        pytest.skip(str(problem))
+    kitchen.patch(model, deterministic="portable")
+    ids = torch.tensor([[504, 3575, 282, 4649, 314, 7042]])
+    padded = torch.cat([torch.zeros(1, 2, dtype=torch.int64), ids], 1)
+    mask = (padded != 0).long()
+    with torch.inference_mode():
+        expected = model(ids).logits
+        with kitchen.use(neon), native.threads(3), kitchen.trace() as calls:
+            prefill = model(padded[:, :-1], attention_mask=mask[:, :-1], use_cache=True)
+            last = model(padded[:, -1:], attention_mask=mask, cache=prefill.cache)
+    assert {call.backend for call in calls} == {neon}
+    assert torch.equal(torch.cat([prefill.logits[:, 2:], last.logits], 1), expected)

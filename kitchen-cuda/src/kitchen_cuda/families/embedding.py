@@ -1,0 +1,46 @@
+"""Embeddings: csrc/embedding.cuh."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kitchen_cuda.runtime.function import TYPES, Function, all_wide, typed
+from kitchen_cuda.runtime.program import WARP, Program, lanes
+from kitchen_cuda.runtime.view import View
+
+
+class Embedding(NamedTuple):
+    ids: View
+    weight: View
+    out: View
+    tokens: int
+    rows: int
+
+
+class EmbeddingBackward(NamedTuple):
+    grad: View
+    ids: View
+    tokens: View
+    out: View
+    rows: int
+    padding: int
+
+
+_FORWARD = Function("embedding.cuh", "embedding", Embedding, TYPES)
+_BACKWARD = Function("embedding.cuh", "embedding_backward", EmbeddingBackward, TYPES, blocks=2)
+
+
+def embedding(
+    program: Program, ids: View, weight: View, out: View, padding_idx: int | None
+) -> None:
+    kind = typed([out], all_wide(weight, out))
+    call = Embedding(ids.as_column().flat_rows(), weight, out.flat_rows(), out.rows, weight.rows)
+    program.launch(_FORWARD, (kind,), call, out.rows * out.width // lanes(kind))
+
+
+def embedding_backward(
+    program: Program, grad: View, ids: View, out: View, rows: int, padding_idx: int | None
+) -> None:
+    padding = -1 if padding_idx is None else padding_idx % rows
+    call = EmbeddingBackward(grad.flat_rows(), *program.sorted(ids), out, rows, padding)
+    program.launch(_BACKWARD, (typed([out], all_wide(grad, out)),), call, rows * WARP)

@@ -1,0 +1,157 @@
+"""The table of kernels. Each op has a function that adds its launches to a `Program`.
+
+Such a function takes the program, a `View` or None for each tensor argument and each result, and
+then the scalars, all in the spec's order.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+
+from kitchen.backend import PORTABLE, Call, Kernel, Op, Predicate, ops
+from kitchen_cuda.families import (
+    activation,
+    attention,
+    embedding,
+    linear_logp,
+    logp,
+    norm,
+    positions,
+    product,
+    rope,
+    softmax,
+    sums,
+)
+from kitchen_cuda.runtime.parameters import RANK
+from kitchen_cuda.runtime.program import Device, Program
+
+_Plan = Callable[..., None]
+
+# cuBLAS and PyTorch's attention use tensor cores, which cannot be portable.
+BELOW_TORCH = 40
+
+# The inner loops of products and attention count in 32 bits. Offsets have 64.
+_LONGEST = 2**30
+
+
+def _decline(call: Call) -> str | None:
+    # The specs admit no other dtype that the kernels lack.
+    names = call.op.signature.names
+    for index, meta in enumerate(call.tensors + call.outputs):
+        if meta is not None and (meta.dtype is torch.float64 or meta.ndim > RANK):
+            name = names[index] if index < len(call.tensors) else "the result"
+            if meta.dtype is torch.float64:
+                return f"{name} is fp64, not fp32/fp16/bf16"
+            return f"{name} has {meta.ndim} axes, more than {RANK}"
+    return None
+
+
+def _short(description: str, length: Callable[[Call], int]) -> Predicate:
+    def decline(call: Call) -> str | None:
+        found = length(call)
+        return None if found < _LONGEST else f"{description} is {found}, not below 2^30"
+
+    return _ACCEPTS & Predicate(f"{description} below 2^30", decline)
+
+
+def _tokens(call: Call) -> int:
+    """Bound the keys of a sequence, and the queries of all its heads."""
+    q, axis = call["q"], 0 if "varlen" in call.op.name else -2
+    names = ("k_prefix", "k") if "prefix" in call.op.name else ("k",)
+    queries = math.prod(q.shape[-3:-1])
+    return max(queries, sum(call[name].shape[axis] for name in names if call[name]))
+
+
+_ACCEPTS = Predicate(f"fp32/fp16/bf16; at most {RANK} axes", _decline)
+_SHORT_SUM = _short("K", lambda call: call[call.op.signature.names[0]].shape[-1])
+_FEW_TOKENS = _short("the number of tokens", lambda call: math.prod(call["x"].shape[:-1]))
+_SHORT_SUMS = _short(
+    "the longest sum", lambda call: max(call["targets"].numel, *call["weight"].shape)
+)
+_SHORT_SEQUENCE = _short("the number of keys, or of queries times heads,", _tokens)
+
+_BOUND_BY_MEMORY: dict[Op, _Plan] = {
+    ops.silu: activation.silu,
+    ops.gelu: activation.gelu,
+    ops.swiglu: activation.swiglu,
+    ops.geglu: activation.geglu,
+    ops.add: activation.add,
+    ops.silu_backward: activation.silu_backward,
+    ops.gelu_backward: activation.gelu_backward,
+    ops.swiglu_backward: activation.swiglu_backward,
+    ops.geglu_backward: activation.geglu_backward,
+    ops.broadcast_backward: sums.broadcast_backward,
+    ops.rms_norm: norm.rms_norm,
+    ops.layer_norm: norm.layer_norm,
+    ops.add_rms_norm: norm.add_rms_norm,
+    ops.add_layer_norm: norm.add_layer_norm,
+    ops.adaln: functools.partial(norm.adaptive, centred=True),
+    ops.rms_adaln: functools.partial(norm.adaptive, centred=False),
+    ops.rms_norm_backward: norm.rms_norm_backward,
+    ops.layer_norm_backward: norm.layer_norm_backward,
+    ops.adaln_backward: functools.partial(norm.adaptive_backward, centred=True),
+    ops.rms_adaln_backward: functools.partial(norm.adaptive_backward, centred=False),
+    ops.rope: rope.rope,
+    ops.rope_: rope.rope,
+    ops.rms_rope: rope.rms_rope,
+    ops.rms_rope_: rope.rms_rope,
+    ops.rotary: rope.rotary,
+    ops.rotary_: rope.rotary,
+    ops.rms_rope_backward: rope.rms_rope_backward,
+    ops.rope_table_backward: rope.table_backward,
+    ops.rotary_tables: positions.rotary_tables,
+    ops.varlen_positions: positions.varlen_positions,
+    ops.causal_softmax: softmax.causal_softmax,
+    ops.causal_softmax_backward: softmax.causal_softmax_backward,
+    ops.embedding: embedding.embedding,
+    ops.embedding_backward: embedding.embedding_backward,
+    ops.logp: logp.logp,
+    ops.logp_backward: logp.logp_backward,
+}
+
+_BOUND_BY_ARITHMETIC: dict[Op, tuple[_Plan, Predicate]] = {
+    ops.linear: (product.linear, _SHORT_SUM),
+    ops.gemm: (product.gemm, _SHORT_SUM),
+    ops.det_gemm: (product.det_gemm, _SHORT_SUM),
+    ops.linear_weight_backward: (product.linear_weight_backward, _FEW_TOKENS),
+    ops.linear_logp: (linear_logp.linear_logp, _SHORT_SUMS),
+    ops.linear_logp_backward: (linear_logp.linear_logp_backward, _SHORT_SUMS),
+    ops.attention: (attention.batched, _SHORT_SEQUENCE),
+    ops.attention_varlen: (attention.packed, _SHORT_SEQUENCE),
+    ops.prefix_shared_attention: (attention.shared, _SHORT_SEQUENCE),
+    ops.attention_backward: (attention.batched_backward, _SHORT_SEQUENCE),
+    ops.attention_varlen_backward: (attention.packed_backward, _SHORT_SEQUENCE),
+    ops.prefix_shared_attention_backward: (attention.shared_backward, _SHORT_SEQUENCE),
+}
+
+
+def _prepare(plan: _Plan, device_of: Callable[[torch.device], Device], call: Call) -> Program:
+    program = Program(device_of(call.device), call.device)
+    views = [program.argument(meta) for meta in call.tensors + call.outputs]
+    views += [views[index] for index in call.op.signature.written]  # They are its results.
+    plan(program, *views, *call.scalars)
+    return program
+
+
+def table(device_of: Callable[[torch.device], Device], *, untested: bool) -> list[Kernel]:
+    """Return the kernels. `device_of` finds what runs them for the tensors of a call."""
+
+    def kernel(op: Op, plan: _Plan, accepts: Predicate, priority: int | None = None) -> Kernel:
+        prepare = functools.partial(_prepare, plan, device_of)
+        return Kernel(
+            op,
+            prepare=prepare,
+            accepts=accepts,
+            guarantee=PORTABLE,
+            priority=priority,
+            untested=untested,
+        )
+
+    return [
+        *(kernel(op, plan, _ACCEPTS) for op, plan in _BOUND_BY_MEMORY.items()),
+        *(kernel(op, *row, BELOW_TORCH) for op, row in _BOUND_BY_ARITHMETIC.items()),
+    ]

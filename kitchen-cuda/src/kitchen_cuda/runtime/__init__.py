@@ -1,0 +1,1 @@
+"""Compiling and launching device functions. Nothing here knows an op."""

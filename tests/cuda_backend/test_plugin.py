@@ -1,0 +1,97 @@
+"""What a user sees of the backend on a machine without a GPU."""
+
+import importlib.metadata
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import kitchen
+from kitchen.backend import PORTABLE, TensorMeta, ops
+from kitchen_cuda import plugin
+
+without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+
+
+def python(*arguments):
+    return subprocess.check_output([sys.executable, *arguments], text=True)
+
+
+def on_the_gpu(*shape, dtype=torch.bfloat16):
+    return TensorMeta.contiguous(shape, dtype, "cuda:0")
+
+
+@without_a_gpu
+def test_the_list_says_why_it_is_unavailable():
+    (line,) = [info for info in kitchen.backends() if info.name == "cuda"]
+    assert line.status == "unavailable" and "GPU" in line.reason
+    assert line.reason in json.dumps(json.loads(python("-m", "kitchen", "list", "--json")))
+
+
+def test_it_costs_an_import_nothing_and_a_cpu_call_only_its_entry_point():
+    code = """
+import sys, torch
+before = set(sys.modules)
+def loaded():
+    print(*sorted(m for m in set(sys.modules) - before if m.startswith(("kitchen_cuda", "cuda"))))
+import kitchen
+loaded()
+kitchen.silu(torch.ones(8))
+loaded()
+"""
+    assert python("-c", code).splitlines() == ["", "kitchen_cuda kitchen_cuda.plugin"]
+
+
+@without_a_gpu
+def test_the_command_explains_a_call_on_a_gpu():
+    text = python("-m", "kitchen", "explain", "rms_norm", "bf16[512,4096]", "--device", "cuda:0")
+    assert ["cuda", "chosen"] in [line.split()[:2] for line in text.splitlines()]
+    assert "unavailable" in text
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [(kitchen.linear, [(512, 4096), (4096, 4096)]), (kitchen.attention, [(1, 8, 64, 128)] * 3)],
+)
+def test_products_and_attention_rank_below_torch_and_serve_portable_mode(function, shapes):
+    inputs = [on_the_gpu(*shape) for shape in shapes]
+    assert kitchen.explain(function, *inputs).backend == "torch"
+    with kitchen.deterministic("portable"):
+        assert kitchen.explain(function, *inputs).backend == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("x", "reason"),
+    [(on_the_gpu(8, dtype=torch.float64), "x is fp64"), (on_the_gpu(*[2] * 9), "x has 9 axes")],
+)
+def test_what_it_cannot_serve_is_declined(x, reason):
+    (verdict,) = [v for v in kitchen.explain(kitchen.silu, x).candidates if v.backend == "cuda"]
+    assert verdict.status == "declined" and reason in verdict.reason
+
+
+def test_every_op_has_a_portable_kernel_that_is_marked_untested():
+    table = plugin.kitchen_backend().kernels()
+    core = {op for op in ops if op.reference.__module__.startswith("kitchen.")}
+    assert {kernel.op for kernel in table} == core
+    assert all(kernel.untested and kernel.guarantee is PORTABLE for kernel in table)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "hip", "has_gpu", "reason"),
+    [
+        (None, None, False, "install a CUDA or ROCm build"),
+        ("13.0", None, False, "finds no GPU"),
+        ("12.8", None, True, "pip install 'cuda-bindings==12.*'"),
+        ("13.1", None, True, None),
+        (None, "6.3", True, None),
+    ],
+)
+def test_the_probe_says_what_to_do(cuda, hip, has_gpu, reason, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "13.0.3")
+    found = plugin.kitchen_backend().probe()
+    assert reason in found if reason else found is None

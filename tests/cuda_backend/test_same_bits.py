@@ -1,0 +1,82 @@
+"""Every kernel gives kitchen-cpu's bits, on seeded shapes and layouts and in a whole model."""
+
+import copy
+
+import pytest
+import torch
+
+import kitchen
+from cpu.bits import FLOATS, same_bits
+from cuda_backend import calls
+from integrations.conftest import LLAMA_CALLS, build  # noqa: F401 (a fixture)
+from kitchen_cuda.families import linear_logp
+from kitchen_cuda.runtime.function import FUNCTIONS
+
+
+@pytest.fixture
+def agree(target, on_the_cpu):
+    def check(function, *inputs):
+        with on_the_cpu():
+            expected = calls.run(function, inputs)
+        with kitchen.use(target.backend), kitchen.trace() as trace:
+            found = calls.run(function, inputs, target.device)
+        same = [torch.equal(*pair) for pair in zip(found, expected, strict=True)]
+        assert all(same), (trace[0].call, same)
+        assert {record.backend for record in trace} == {target.backend}
+
+    return check
+
+
+def test_every_variant_of_every_kernel(target, agree):
+    reverse = bool(target.emulator and target.emulator.reverse)
+    for index, (dtype, even) in enumerate((d, e) for d in FLOATS for e in (True, False)):
+        for family in calls.FAMILIES:
+            for call in family(calls.Maker(2 * index + reverse, dtype, even)):
+                agree(*call)
+    if reverse:  # With one multiprocessor, even the largest tile runs.
+        declared = {entry.name for f in FUNCTIONS for entry in f.entries.values()}
+        assert declared - {*target.emulator.launched} == set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", calls.FAMILIES, ids=lambda family: family.__name__)
+def test_more_seeds(family, agree):
+    for seed in range(100, 112):
+        for call in family(calls.Maker(seed, FLOATS[seed % 3], even=seed % 2 == 0)):
+            agree(*call)
+
+
+@pytest.mark.parametrize(("tokens", "vocabulary"), [(130, 301), (3, 4203)])
+def test_linear_logp_in_several_chunks(tokens, vocabulary, agree, monkeypatch):
+    monkeypatch.setattr(linear_logp, "LOGITS_AT_A_TIME", 1)
+    make = calls.Maker(0, torch.bfloat16, even=False)
+    hidden, targets = make(tokens, 9), make.below(vocabulary, tokens)
+    hidden[1], targets[1] = torch.nan, -100
+    agree(kitchen.linear_logp, hidden, make(vocabulary, 9), targets, make(vocabulary))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_patched_llama(dtype, target, on_the_cpu, build):  # noqa: F811
+    stock = build("llama", hidden_size=64, intermediate_size=136, head_dim=16).to(dtype)
+    ids = calls.Maker(0, dtype, even=True).below(93, 2, 70) + 3
+    mask = torch.ones_like(ids)
+    mask[1, :9] = 0
+
+    def step(device):
+        model = copy.deepcopy(stock).to(device)
+        kitchen.patch(model, deterministic="portable")
+        given = {"attention_mask": mask.to(device), "labels": ids.to(device), "use_cache": False}
+        with kitchen.trace() as trace:
+            output = model(ids.to(device), **given)
+            output.loss.backward()
+        results = [output.logits, output.loss, *(p.grad for p in model.parameters())]
+        return [result.cpu() for result in results], trace
+
+    with on_the_cpu():
+        expected, _ = step("cpu")
+    with kitchen.use(target.backend):
+        found, trace = step(target.device)
+    assert {record.backend for record in trace} == {target.backend}
+    assert {record.op for record in trace} > {*LLAMA_CALLS, "attention_backward", "logp_backward"}
+    assert all(result.isfinite().all() and result.any() for result in expected)
+    assert all(map(same_bits, found, expected))
