@@ -33,7 +33,7 @@ _GELU = {"none": "Gelu", "tanh": "GeluTanh"}
 _VARIANTS = list(itertools.product(TYPES, ("Silu", *_GELU.values())))
 _FORWARD = Function("activation.cuh", "activation", Activation, _VARIANTS, blocks=6)
 _BACKWARD = Function("activation.cuh", "activation_backward", Activation, _VARIANTS, blocks=4)
-_ADD = Function("activation.cuh", "add", Add, TYPES, blocks=5)
+_ADD = Function("activation.cuh", "add", Add, TYPES, blocks=6)
 
 
 def _arranged(out: View, *views: View | None) -> tuple[list[Any], str, int]:

@@ -37,7 +37,7 @@ class Function:
     """A device function template in `header`, and each list of arguments that a launch may ask for.
 
     `threads` is the most in a block. With `blocks`, the compiler leaves registers for so many on a
-    multiprocessor.
+    multiprocessor, or for one fewer in a variant for fp32, whose loads take twice the registers.
     """
 
     def __init__(
@@ -57,11 +57,12 @@ class Function:
             arguments = (variant,) if isinstance(variant, str) else variant
             symbol = re.sub(r"\W+", "_", "_".join(("kitchen", name, *arguments)))
             template = f"<{', '.join(arguments)}>" if arguments else ""
+            resident = max(1, blocks - (arguments[:1] == ("float",)))
             struct = parameters.__name__
             definition = (
                 "namespace kitchen::gpu {\n"
                 f"static_assert(sizeof({struct}) == {layout(parameters).format.size});\n"
-                f'extern "C" __global__ void KITCHEN_BOUNDS({threads}, {blocks})\n'
+                f'extern "C" __global__ void KITCHEN_BOUNDS({threads}, {resident})\n'
                 f"{symbol}(KITCHEN_BY_VALUE {struct} call) {{ {name}{template}(call); }}\n"
                 "}\n"
             )
