@@ -10,7 +10,7 @@ import abc
 import contextlib
 import ctypes
 from collections.abc import Iterator
-from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
+from ctypes import byref, c_char_p, c_int, c_void_p
 from typing import Any
 
 from kitchen_cuda.runtime import libraries
@@ -25,8 +25,8 @@ class Driver(abc.ABC):
         self._library = library
         self._prefix = prefix
         #: Takes a function, a grid, a block, shared bytes, a stream, parameters and extras.
+        #: Give each pointer as a `c_void_p`: with `argtypes`, the call would take twice as long.
         self.launch = getattr(library, launch)
-        self.launch.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
 
     def call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._library, self._prefix + name)(*arguments):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
+from ctypes import c_void_p
 
 import torch
 
@@ -53,16 +54,16 @@ class Gpu:
             with driver.entered(context):  # All there is, so that no launch lowers another's limit.
                 driver.allow_shared(function, self.shared_bytes)
         queue = functools.partial(
-            driver.launch, function, blocks, 1, 1, threads, 1, 1, shared_bytes
+            driver.launch, c_void_p(function), blocks, 1, 1, threads, 1, 1, shared_bytes
         )
         current = driver.current
 
         def launch(parameters: int) -> None:
             if current() == context:
-                status = queue(stream(index), parameters, None)
+                status = queue(c_void_p(stream(index)), c_void_p(parameters), None)
             else:
                 with driver.entered(context):
-                    status = queue(stream(index), parameters, None)
+                    status = queue(c_void_p(stream(index)), c_void_p(parameters), None)
             if status:  # It may stem from an earlier kernel, since those run later.
                 raise RuntimeError(f"launching {entry.name} failed with {driver.describe(status)}")
 
