@@ -125,6 +125,7 @@ FAULTY = {
     "geglu_backward": "declines",
     "broadcast_backward": "starves",
     "rms_norm": "wrong if wide",
+    "layer_norm": "writes too far",
     "attention": "saves wrongly",
 }
 
@@ -168,6 +169,7 @@ def faulty(examined, core_alone, monkeypatch):
         ("geglu_backward", "unreached", ["it accepts no sample"]),
         ("broadcast_backward", "unchecked", ["out of memory"]),
         ("rms_norm", "withdrawn", ["vendor/rms_norm/values/qwen3.fp32"]),
+        ("layer_norm", "withdrawn", ["vendor/layer_norm/memory/", "wrote outside"]),
         ("attention", "withdrawn", ["vendor/attention/"]),
     ],
 )
@@ -230,11 +232,26 @@ def test_what_runs_no_kernel_and_the_kit_start_no_child(vendor, x):
     assert (vendor.children, bool(vendor.runs())) == (0, True)
 
 
-def test_tracing_with_real_tensors_starts_no_child(vendor, x):
+def test_a_trace_with_real_tensors_is_a_real_call(vendor, x):
     vendor.install(silu="right")
-    with pytest.warns(RuntimeWarning, match="while a function is traced"):
-        make_fx(lambda x: kitchen.silu(x))(x)
-    assert (vendor.children, vendor.runs()) == (0, [])
+    make_fx(lambda x: kitchen.silu(x))(x)
+    assert (vendor.children, vendor.runs()[-1]) == (1, (os.getpid(), "silu"))
+
+
+def test_the_child_has_no_tf32_whatever_the_environment(vendor, monkeypatch, served, x):
+    monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")
+    vendor.install(silu="wrong with tf32")
+    assert served(kitchen.silu, x) == "vendor"
+
+
+def test_the_check_can_be_skipped(vendor, monkeypatch, served, x):
+    vendor.install(silu="wrong")
+    monkeypatch.setattr(modes, "_process_mode", modes._process_mode.__wrapped__)
+    monkeypatch.setenv("KITCHEN_FIRST_USE", "never")
+    with pytest.raises(ValueError, match="KITCHEN_FIRST_USE must be check or skip, but is 'never'"):
+        kitchen.silu(x)
+    monkeypatch.setenv("KITCHEN_FIRST_USE", "skip")
+    assert (served(kitchen.silu, x), vendor.children) == ("vendor", 0)
 
 
 def test_during_capture_an_unchecked_kernel_is_passed_over(vendor, monkeypatch, served, x):
@@ -278,9 +295,10 @@ def test_a_child_that_lacks_the_parents_backend(vendor, monkeypatch, served, x, 
     assert_unchecked(vendor, served, x, cause)
 
 
-def test_a_child_that_is_killed_from_outside(vendor, served, x):
-    vendor.install(silu="is killed", gelu="right")
-    assert_unchecked(vendor, served, x, "SIGKILL")
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGUSR1"])
+def test_a_child_that_is_killed_from_outside(vendor, served, x, name):
+    vendor.install(silu=name, gelu="right")
+    assert_unchecked(vendor, served, x, name)
 
 
 @pytest.mark.parametrize(("program", "cause"), [("absent", "be started"), ("fails", "code 3")])
@@ -306,7 +324,8 @@ def test_a_plugin_that_no_child_can_import(vendor, add_backend, served, x):
 def test_threads_share_one_child_even_without_a_disk(vendor, monkeypatch, served, x):
     monkeypatch.setenv("KITCHEN_CACHE_DIR", str(vendor.log / "below a file"))
     vendor.install(silu="right", gelu="right")
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+    unkept = pytest.warns(RuntimeWarning, match="cannot write to .* KITCHEN_CACHE_DIR")
+    with unkept, concurrent.futures.ThreadPoolExecutor(8) as pool:
         kernels = set(pool.map(lambda f: served(f, x), [kitchen.silu, kitchen.gelu] * 4))
     assert (kernels, vendor.children) == ({"vendor"}, 1)
 

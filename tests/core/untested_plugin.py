@@ -29,7 +29,8 @@ _FAULTS = {
     "hangs": lambda: time.sleep(600),
     "poisons": _poison,
     "starves": lambda: _raise(torch.OutOfMemoryError("CUDA out of memory")),
-    "is killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "SIGUSR1": lambda: os.kill(os.getpid(), signal.SIGUSR1),
 }
 
 _PREDICATES = {
@@ -48,6 +49,12 @@ def _kernel(op, behaviour):
         result = op.reference(*arguments)
         if behaviour == "saves wrongly":
             return result[0], None if result[1] is None else result[1] * 2
+        if behaviour == "wrong with tf32" and torch.backends.cuda.matmul.allow_tf32:
+            return result * 1.01
+        if behaviour == "writes too far":
+            result = torch.empty_like(result).copy_(result)
+            if result.untyped_storage().nbytes() > result.nbytes:  # Only where it does no harm.
+                ctypes.memset(result.data_ptr() + result.nbytes, 0, 1)
         in_its_dtype = behaviour == "wrong in fp16" and arguments[0].dtype == torch.float16
         return result * 1.01 if behaviour in ("wrong", "wrong if wide") or in_its_dtype else result
 

@@ -33,8 +33,11 @@ _LINES_KEPT = 200
 _LINES_SHOWN = 12
 # faulthandler begins with one of these, and prints the innermost frame first.
 _STACK_DUMP = re.compile(r"Fatal Python error|Timeout \(\d+:")
-# A user, a scheduler or a machine that is out of memory sends these. A kernel does not.
-_FROM_OUTSIDE = ("SIGHUP", "SIGINT", "SIGKILL", "SIGTERM")
+# Any other signal comes from a user, a scheduler or a machine that is out of memory.
+_FAULTS = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTRAP")
+_MODES = ("KITCHEN_BACKENDS", "KITCHEN_DETERMINISTIC", "PYTHONWARNINGS", "PYTHONINSPECT")
+# Container images set these. The reference would miss its bounds, and a right kernel be blamed.
+_TF32 = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE", "HIPBLASLT_ALLOW_TF32")
 
 Status = Literal["untested", "passed", "withdrawn", "unreached", "unchecked"]
 
@@ -125,8 +128,7 @@ def _one_child(request: Request) -> Iterator[tuple[str, Standing]]:
 def _start() -> subprocess.Popen[bytes]:
     if not sys.executable or getattr(sys, "frozen", False):
         raise OSError("this program has no Python interpreter to run")
-    modes = ("KITCHEN_BACKENDS", "KITCHEN_DETERMINISTIC", "PYTHONWARNINGS", "PYTHONINSPECT")
-    environment = {name: value for name, value in os.environ.items() if name not in modes}
+    environment = {name: value for name, value in os.environ.items() if name not in _MODES + _TF32}
     disabled = [name for name in registry.names_in("KITCHEN_DISABLE") if name != "reference"]
     environment["KITCHEN_DISABLE"] = ",".join(disabled)
     environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
@@ -169,4 +171,4 @@ def _ending(code: int | None, output: list[str], request: Request) -> tuple[str,
     if code >= 0:
         return f"exited with the code {code}{shown}", False
     name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
-    return f"was ended by {name}{shown}", name in _FROM_OUTSIDE
+    return f"was ended by {name}{shown}", name not in _FAULTS

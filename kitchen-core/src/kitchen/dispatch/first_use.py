@@ -55,8 +55,6 @@ def _obstacle(device: torch.device) -> str | None:
     capturing = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
     if capturing is not None and capturing():
         return "that cannot run while a graph is captured"
-    if torch.fx._symbolic_trace.is_fx_symbolic_tracing():
-        return "that cannot run while a function is traced"
     return None
 
 
@@ -158,13 +156,21 @@ class Ledger:
                 [kernel for kernel in passed if kernel not in kernels],
                 examination.CASE_SECONDS,
             )
-            found = {}
+            found, kept = {}, True
             for kernel, standing in examination.examine(request):
                 found[kernel] = self._standings[kernel] = standing
                 if standing.status in _LASTING:
-                    disk.store(_KIND, self._key(kernel), json.dumps(standing._asdict()).encode())
+                    data = json.dumps(standing._asdict()).encode()
+                    kept &= disk.store(_KIND, self._key(kernel), data)
                 advance(kernel)
-            return found
+        if not kept:
+            warnings.warn(
+                f"Kitchen cannot write to {disk.folder() or 'a home folder'}, so every process"
+                " repeats the first-use check. Set KITCHEN_CACHE_DIR to a folder that it can.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return found
 
     def _give_up(self, candidates: Sequence[Candidate], cause: str) -> dict[str, Standing]:
         found = dict.fromkeys(map(label, candidates), Standing("unchecked", cause))
@@ -183,6 +189,8 @@ class Ledger:
         ]
         if standing.status == "withdrawn":
             lines.append("Please send this message to the backend's authors.")
+        else:
+            lines.append("To use untested kernels without it, set KITCHEN_FIRST_USE=skip.")
         return "\n  ".join(lines)
 
     def warn_once(self, candidate: Candidate, standing: Standing) -> None:

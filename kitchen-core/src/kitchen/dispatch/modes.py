@@ -229,6 +229,11 @@ def _process_mode() -> str:
             f"KITCHEN_DETERMINISTIC must be invariant (or 1), portable or 0, but is {level!r}"
         )
     mode = deterministic(_LEVELS[level.strip().lower()]).clauses
+    first_use = os.environ.get("KITCHEN_FIRST_USE", "")
+    if first_use.strip().lower() not in ("", "check", "skip"):
+        raise ValueError(f"KITCHEN_FIRST_USE must be check or skip, but is {first_use!r}")
+    if first_use.strip().lower() == "skip":
+        mode += without_first_use().clauses
     backends = registry.names_in("KITCHEN_BACKENDS")
     for name in backends:
         check_backend_name(name, source="KITCHEN_BACKENDS: ")

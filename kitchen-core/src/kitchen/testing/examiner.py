@@ -1,11 +1,12 @@
 """The child process of the first-use check: a few of the kit's cases, one kernel at a time.
 
 A kernel's partners in a sample are kernels that are trusted already, or else the reference. So a
-fault has one owner.
+fault has one owner. A portable kernel also runs every sample, since a digest needs no oracle.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import faulthandler
 import functools
 import importlib
@@ -15,11 +16,12 @@ import sys
 from collections.abc import Callable, Iterator
 
 import torch
+import torch._dynamo  # The check `memory` would import it within the time of its first case.
 
 from kitchen.dispatch import modes, registry
 from kitchen.dispatch.examination import Request, Standing, tell
 from kitchen.dispatch.first_use import Ledger, label
-from kitchen.dispatch.kernel import Candidate
+from kitchen.dispatch.kernel import Candidate, Guarantee
 from kitchen.dispatch.op import Op, ops
 from kitchen.testing import variants
 from kitchen.testing.case import Case, Kind
@@ -30,8 +32,10 @@ from kitchen.testing.oracle import REFERENCE
 from kitchen.testing.subject import Subject, execute
 from kitchen.testing.suite import Samples, samples_of
 
-_CHECKS = ("values", "gradients", "inputs", "portable")
-_OUT_OF_MEMORY = re.compile(r"out.of.memory|alloc_failed|can't allocate memory", re.IGNORECASE)
+_CHECKS = ("memory", "values", "gradients", "inputs")
+_OUT_OF_MEMORY = re.compile(
+    r"out.of.memory|alloc_failed|can't allocate memory|blas_status_not_initialized", re.IGNORECASE
+)
 
 # A forward kernel and its backward kernels share a case's data and its oracle.
 _base_case = functools.cache(variants.base_case)
@@ -91,6 +95,12 @@ def _few_cases(samples: Samples, serves: Callable[[Case], bool]) -> Iterator[Cas
                 yield case
 
 
+def _all_cases(samples: Samples, *, gradients: bool) -> list[Case]:
+    """Sizes choose among a kernel's paths, and only all the samples together reach them all."""
+    cases = [_base_case(samples, s, dtype) for s in samples.valid for dtype in s.dtypes]
+    return cases if gradients else [dataclasses.replace(case, wanted=()) for case in cases]
+
+
 class _Examination:
     """The check of one kernel. `step` is the id of the case that it is on."""
 
@@ -118,9 +128,12 @@ class _Examination:
         for source, samples in sources:
             cases = list(_few_cases(samples, functools.partial(self._serves, source)))
             count += len(cases)
-            material = _Few(source, samples, cases, op)
-            for check in _CHECKS:
-                for case, judge in CHECKS[check](material, self._subject):
+            checks = dict.fromkeys(_CHECKS, cases)
+            if cases and self._candidate.guarantee is Guarantee.PORTABLE:
+                checks["portable"] = _all_cases(samples, gradients=source is not op)
+                count += len(checks["portable"]) - len(cases)
+            for check, chosen in checks.items():
+                for case, judge in CHECKS[check](_Few(source, samples, chosen, op), self._subject):
                     self._begin(source, check, case)
                     if (finding := judge()) and finding.fault:
                         return Standing("withdrawn", f"{self.step}: {finding.fault}")

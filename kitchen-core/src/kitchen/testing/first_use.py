@@ -24,6 +24,16 @@ class FirstUse(NamedTuple):
     detail: str
 
 
+def _present(device: torch.device | str) -> torch.device:
+    """Allocate nothing on an accelerator. One that is exclusive would be lost to the child."""
+    with contextlib.suppress(RuntimeError):  # `usable` words the error.
+        found, accelerator = torch.device(device), torch.accelerator.current_accelerator()
+        is_accelerator = accelerator is not None and found.type == accelerator.type
+        if is_accelerator and (found.index or 0) < torch.accelerator.device_count():
+            return found
+    return usable(device)
+
+
 def check_first_use(
     *backends: str,
     device: torch.device | str = "cpu",
@@ -39,7 +49,7 @@ def check_first_use(
         ops: Only the kernels for these ops.
         progress: Shows how far the run has come.
     """
-    device = usable(device)
+    device = _present(device)
     for name in backends:
         modes.check_backend_name(name)
     op_names = {modes.op_name(op) for op in listed_names(ops)}

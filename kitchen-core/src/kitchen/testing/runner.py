@@ -13,6 +13,7 @@ import torch
 from kitchen.dispatch import modes, registry
 from kitchen.dispatch.kernel import Guarantee
 from kitchen.dispatch.tracing import Record
+from kitchen.testing import tf32
 from kitchen.testing.checks import CHECKS, digests
 from kitchen.testing.checks.trial import Finding, Material, StrayWriteError
 from kitchen.testing.memory import Memory
@@ -58,7 +59,7 @@ def check(
     materials = scope.materials()
     unsafe: set[str] = set()
     quiet = contextlib.nullcontext(lambda step: None)
-    with progress(len(materials)) if progress else quiet as advance:
+    with tf32.turned_off(scope.device), progress(len(materials)) if progress else quiet as advance:
         while materials:  # An op's data and oracle serve every backend, and are then freed.
             material = materials.pop(0)
             for backend, group in backends.items():

@@ -8,6 +8,7 @@ import torch
 from kitchen.dispatch import modes
 from kitchen.dispatch.meta import dtype_name
 from kitchen.dispatch.selection import NoKernelError
+from kitchen.testing import tf32
 from kitchen.testing.benchmark import catalog, machine, matrix_units, targets
 from kitchen.testing.benchmark.memory import MemoryWorkload
 from kitchen.testing.benchmark.peers import UnavailableError
@@ -60,11 +61,7 @@ def run(rows: Sequence[Row], settings: Settings, advance: Advance = lambda name:
             torch.set_num_threads(settings.threads)
         if settings.device.type != "cpu":
             stack.enter_context(torch.accelerator.device_index(settings.device.index))
-        if settings.device.type == "cuda":
-            # TF32 goes off. The older switch, `allow_tf32`, cannot be read once this one is set.
-            matmul = torch.backends.cuda.matmul
-            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-            matmul.fp32_precision = "ieee"
+        stack.enter_context(tf32.turned_off(settings.device))
         stack.enter_context(torch.enable_grad())
         described = machine.describe(settings)
         for row, dtype in steps(rows, settings):

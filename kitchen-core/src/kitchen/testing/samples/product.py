@@ -166,6 +166,8 @@ def _linear_samples() -> list[Sample]:
         _linear("many_rows", _tokens(2309), 9, 5, bias=True),
         _linear("many_columns", _tokens(5), 9, 2309, bias=True),
         _linear("square", _tokens(131), 130, 133),
+        # A GPU's kernel takes larger tiles once there are enough of them to fill it.
+        _linear("many_tiles", (1281,), 19, 1409, dtypes=(_BF16,)),
         # Products overflow fp16, and their sum does not fit it.
         _linear("loud", _ROWS, 576, 9, spread=2e4, out_dtype=_FP32, dtypes=HALVES),
     ]

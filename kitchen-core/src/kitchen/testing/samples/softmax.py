@@ -75,6 +75,7 @@ causal_softmax = Samples(
         _sample("more_queries", *_HEADS, 21, 9, required=True, equivalents=_DECODED),
         _sample("matrix", 3, 1003, required=True),
         _sample("long_rows", 2, 16411),
+        _sample("transposed", 5, 40, made={"order": (1, 0)}),
         _sample("loud", *_SMALL, made={"spread": 60.0}),
         _sample("large_mean", *_SMALL, made={"mean": -2e3}),
         _sample("minus_inf", *_SMALL, made={"holes": (3, -math.inf)}),

@@ -241,6 +241,7 @@ logp = Samples(
         # Each of the eight parts has more than one leaf.
         _logp("long_rows", _TWO, 8237, _ALL_OPTIONS),
         _logp("one_row", (), 100),
+        _logp("transposed", (3,), 200, logits={"order": (1, 0)}),
         _logp("many_rows", (Tokens("tokens", 300),), 5, _ENTROPY),
         _logp("other_temperature", _ROWS, 200, {"temperature": 2.5}),
         _logp("other_ignore_index", _ROWS, 40, _ZERO_IGNORED),
