@@ -95,6 +95,10 @@ def products(make):
     a, b, c = make(2, 1, 9, depth), make(3, depth, columns), make(9, 1)
     yield _with(kitchen.gemm, alpha=0.5, beta=-2.0, out_dtype=torch.float32), a, b, c
     yield kitchen.det_gemm, a[0].bfloat16(), b[0].bfloat16()
+    for short in (1, 33):  # Products underflow to zeros of either sign.
+        tiny = [make(*shape, dtype=torch.bfloat16) * 1e-22 for shape in ((9, short), (short, 9))]
+        yield kitchen.det_gemm, *tiny
+        yield kitchen.gemm, *tiny
 
 
 def attention(make):

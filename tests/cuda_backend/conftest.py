@@ -46,5 +46,5 @@ def target(request):
 
 @pytest.fixture
 def on_the_cpu():
-    pytest.importorskip("kitchen_cpu")
+    """Without kitchen-cpu this raises. Skipping would report success."""
     return lambda: kitchen.use("cpu")

@@ -64,11 +64,13 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) {
     return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   }
-  if (!current || std::memcmp(image, "code\0", 5) != 0) {
+  const bool is_real = std::memcmp(image, "\177ELF", 4) == 0;
+  if (!current || (!is_real && std::memcmp(image, "code\0", 5) != 0)) {
     return current ? CUDA_ERROR_INVALID_IMAGE : CUDA_ERROR_INVALID_CONTEXT;
   }
   ++last.loads;
-  *module = reinterpret_cast<CUmodule>(new Kernel{current, static_cast<const char*>(image) + 5});
+  *module = reinterpret_cast<CUmodule>(
+      new Kernel{current, is_real ? "kitchen_add_float" : static_cast<const char*>(image) + 5});
   return CUDA_SUCCESS;
 }
 

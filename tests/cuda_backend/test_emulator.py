@@ -1,34 +1,62 @@
 """The emulator fails where a GPU would, and where a GPU might happen not to."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
 import kitchen
 import kitchen.testing
 from cuda_backend import sanitized
+from cuda_backend.emulator import device
 from kitchen_cuda.families import activation
+from kitchen_cuda.runtime.function import headers
 from kitchen_cuda.runtime.program import Program
 from kitchen_cuda.runtime.view import View
 
 BARRIER = "__syncthreads();"
-#: The op that shows it, the header, and the text before and after the barrier.
-BARRIERS = {
-    "rows are complete": ("rms_norm", "teams.cuh", "", "  // The rows are complete"),
-    "totals are written": ("rms_norm", "teams.cuh", "", "\n    return Lanes<K>::of"),
-    "panels are filled": ("gemm", "product.cuh", "b.put(right[buffer]);\n    ", ""),
-}
+SLOW = pytest.mark.slow
+#: The header, the number of a barrier in it, and the cases that need it.
+BARRIERS = [
+    ("teams.cuh", 0, "rms_norm/portable/qwen3*"),
+    pytest.param("teams.cuh", 1, "rms_norm/portable/qwen3*", marks=SLOW),
+    ("product.cuh", 0, "gemm/portable/smollm2*"),
+    pytest.param("product.cuh", 1, "linear/portable/qwen3_decode*", marks=SLOW),
+    pytest.param("attention_problem.cuh", 0, "attention/portable/padded.*", marks=SLOW),
+    *(
+        pytest.param("attention_tiles.cuh", number, "attention/portable/latent*", marks=SLOW)
+        for number in range(4)
+    ),
+]
 
 
-@pytest.mark.parametrize("name", BARRIERS)
-def test_a_removed_barrier_fails_the_kit(name, emulated):
-    op, header, before, after = BARRIERS[name]
-    edit = (header, before + BARRIER + after, before + after)
-    failed = []
-    for reverse in (False, True):
-        with emulated.Emulator(reverse=reverse, edits=[edit]).registered():
-            report = kitchen.testing.check(f"{emulated.NAME}/{op}/portable/qwen3*")
-        failed += [outcome for outcome in report.outcomes if outcome.status == "failed"]
-    assert failed and all("digest" in outcome.detail for outcome in failed)
+def test_every_barrier_is_listed():
+    assert sum(text.count(BARRIER) for text in headers().values()) == len(BARRIERS)
+
+
+def kit_without(header, number, cases):
+    pieces = headers()[header].split(BARRIER)
+    pieces[number : number + 2] = ["".join(pieces[number : number + 2])]
+    edit = (header, headers()[header], BARRIER.join(pieces))
+    for reverse in (True, False):
+        with device.Emulator(reverse=reverse, edits=[edit]).registered():
+            report = kitchen.testing.check(f"{device.NAME}/{cases}")
+        if report.failures:
+            return report.failures[0].detail
+    return "it passed"
+
+
+@pytest.mark.parametrize(("header", "number", "cases"), BARRIERS)
+def test_a_removed_barrier_fails_the_kit(header, number, cases):
+    # Where the numbers become addresses, wrong ones may end the process.
+    call = f"t.kit_without{header, number, cases}"
+    code = f"from cuda_backend import test_emulator as t; print({call})"
+    tests = Path(__file__).parents[1]
+    done = subprocess.run([sys.executable, "-c", code], cwd=tests, capture_output=True, text=True)
+    crashed = header == "attention_problem.cuh" and done.returncode < 0
+    assert crashed or "has the digest" in done.stdout, done.stdout + done.stderr
 
 
 READ_PAST_THE_END = """

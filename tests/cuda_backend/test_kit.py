@@ -1,9 +1,11 @@
 """The conformance kit. Its digests were recorded from kitchen-cpu, so the bits are the same."""
 
+import importlib
+
 import pytest
 
 import kitchen.testing
-from kitchen.backend import ops
+from kitchen.backend import ops, register, unregister
 from kitchen.testing.checks import CHECKS
 
 
@@ -19,9 +21,23 @@ def passes(target, checks):
 
 def test_the_recorded_digests_are_reproduced(target):
     passes(target, ["portable"])
+    # The first-use check runs these cases, so it must reach every variant.
+    assert not target.emulator or target.emulator.reverse or target.emulator.never_launched() == []
 
 
 @pytest.mark.slow
 def test_the_whole_kit_passes(target):
     # opcheck tests PyTorch's side of an op, which the emulator shares with kitchen-cpu.
     passes(target, [name for name in CHECKS if name != "opcheck" or not target.emulator])
+
+
+def test_the_first_use_check_finds_a_fault_in_a_rare_path(emulated, tmp_path, monkeypatch):
+    monkeypatch.setenv("KITCHEN_CACHE_DIR", str(tmp_path))
+    register(importlib.import_module("cuda_backend.untested_plugin"), "planted")
+    try:
+        found = kitchen.testing.check_first_use("planted", ops=["rms_norm", "rms_norm_backward"])
+    finally:
+        unregister("planted")
+    verdicts = {result.op: result.status for result in found}
+    assert verdicts == {"rms_norm": "passed", "rms_norm_backward": "withdrawn"}, found
+    assert "portable/many_rows" in found[1].detail

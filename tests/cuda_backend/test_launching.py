@@ -4,6 +4,7 @@ import concurrent.futures
 import ctypes
 import importlib.metadata
 import subprocess
+import types
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,9 @@ import torch
 
 import kitchen
 from kitchen.dispatch.explain import describe_call
-from kitchen_cuda import kernels
+from kitchen_cuda import kernels, plugin
 from kitchen_cuda.runtime import driver, libraries
+from kitchen_cuda.runtime import gpu as gpus
 from kitchen_cuda.runtime.gpu import Gpu
 
 STREAM = 2**45
@@ -125,3 +127,20 @@ def test_a_library_that_is_loaded_is_used_wherever_it_lies(library):
     assert libraries.load("libmock_driver.so")._handle == library._handle
     with pytest.raises(OSError, match="libno_such_driver"):
         libraries.load("libno_such_driver.so")
+
+
+def test_the_whole_way_from_torchs_device_through_nvrtc(library, last, monkeypatch, tmp_path):
+    found = types.SimpleNamespace(major=9, minor=0, multi_processor_count=132)
+    monkeypatch.setenv("KITCHEN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: found)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A card")
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda i: STREAM + i, raising=False)
+    monkeypatch.setattr(libraries, "load", {"libcuda.so.1": library}.get)
+    monkeypatch.setattr(gpus, "driver", gpus.driver.__wrapped__)
+    ctypes.c_int.in_dll(library, "next_error").value = 0
+    x, device = torch.ones(8), torch.device("cuda:1")
+    program(gpus.of.__wrapped__(device), kitchen.add, x, x)(x, x, x)
+    assert (last.name, last.device, last.stream) == (b"kitchen_add_float", 1, STREAM + 1)
+    backend = plugin.kitchen_backend()
+    assert backend.fingerprint(device).startswith("A card (sm_90), driver 13000")
+    assert backend.describe().startswith("compiled by NVRTC 1")

@@ -50,8 +50,10 @@ def test_a_bad_id_trips_a_device_assert(gpu):
     code = f"""
 import torch, kitchen
 with kitchen.use("cuda"):
-    kitchen.embedding(torch.tensor([5], device="{gpu}"), torch.ones(5, 8, device="{gpu}")).cpu()
+    for row in (4, 5):
+        ids, table = torch.tensor([row], device="{gpu}"), torch.ones(5, 8, device="{gpu}")
+        print(kitchen.embedding(ids, table).sum().item(), flush=True)
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.returncode != 0
+    assert result.returncode != 0 and result.stdout.startswith("8.0\n"), result.stderr
     assert torch.version.hip or "`ids` must name rows" in result.stdout + result.stderr

@@ -1,6 +1,5 @@
 """What a user sees of the backend on a machine without a GPU."""
 
-import importlib.metadata
 import json
 import subprocess
 import sys
@@ -10,7 +9,9 @@ import torch
 
 import kitchen
 from kitchen.backend import PORTABLE, TensorMeta, ops
+from kitchen.dispatch.explain import describe_call
 from kitchen_cuda import plugin
+from kitchen_cuda.runtime import nvrtc
 
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 
@@ -92,6 +93,23 @@ def test_the_probe_says_what_to_do(cuda, hip, has_gpu, reason, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
-    monkeypatch.setattr(importlib.metadata, "version", lambda name: "13.0.3")
+    monkeypatch.setattr(nvrtc, "version", lambda: "NVRTC 13.0")
     found = plugin.kitchen_backend().probe()
     assert reason in found if reason else found is None
+
+
+def test_the_probe_says_that_nvrtc_is_missing(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(nvrtc, "version", nvrtc.version.__wrapped__)
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    assert "NVRTC cannot be loaded" in plugin.kitchen_backend().probe()
+
+
+@pytest.mark.parametrize("shape", [(86000, 50257), (2**27, 20)])
+def test_rocm_declines_what_its_grid_cannot_hold(shape, monkeypatch):
+    call = describe_call(kitchen.rms_norm, on_the_gpu(*shape))
+    for hip in (None, "6.3"):
+        monkeypatch.setattr(torch.version, "hip", hip)
+        (kernel,) = [k for k in plugin.kitchen_backend().kernels() if k.op is call.op]
+        assert (kernel.accepts.decline(call) is None) == (hip is None)

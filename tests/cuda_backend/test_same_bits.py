@@ -10,7 +10,6 @@ from cpu.bits import FLOATS, same_bits
 from cuda_backend import calls
 from integrations.conftest import LLAMA_CALLS, build  # noqa: F401 (a fixture)
 from kitchen_cuda.families import linear_logp
-from kitchen_cuda.runtime.function import FUNCTIONS
 
 
 @pytest.fixture
@@ -34,8 +33,7 @@ def test_every_variant_of_every_kernel(target, agree):
             for call in family(calls.Maker(2 * index + reverse, dtype, even)):
                 agree(*call)
     if reverse:  # With one multiprocessor, even the largest tile runs.
-        declared = {entry.name for f in FUNCTIONS for entry in f.entries.values()}
-        assert declared - {*target.emulator.launched} == set()
+        assert target.emulator.never_launched() == []
 
 
 @pytest.mark.slow
@@ -44,6 +42,12 @@ def test_more_seeds(family, agree):
     for seed in range(100, 112):
         for call in family(calls.Maker(seed, FLOATS[seed % 3], even=seed % 2 == 0)):
             agree(*call)
+
+
+def test_scalars_beyond_fp32(agree):
+    make = calls.Maker(0, torch.float32, even=True)
+    agree(lambda gate, up: kitchen.swiglu(gate, up, limit=1e300), make(2, 8), make(2, 8))
+    agree(lambda x: kitchen.rms_norm(x, eps=1e300), make(2, 8))
 
 
 @pytest.mark.parametrize(("tokens", "vocabulary"), [(130, 301), (3, 4203)])

@@ -50,6 +50,14 @@ def _decline(call: Call) -> str | None:
     return None
 
 
+def _decline_on_amd(call: Call) -> str | None:
+    """A grid there has under 2^32 threads. A kernel may take one an element, or 256 a row."""
+    for meta in call.tensors + call.outputs:
+        if meta is not None and (meta.numel > 4 * 10**9 or math.prod(meta.shape[:-1]) >= 2**24):
+            return f"{meta} has too many elements or rows for one launch on ROCm"
+    return None
+
+
 def _short(description: str, length: Callable[[Call], int]) -> Predicate:
     def decline(call: Call) -> str | None:
         found = length(call)
@@ -67,6 +75,7 @@ def _tokens(call: Call) -> int:
 
 
 _ACCEPTS = Predicate(f"fp32/fp16/bf16; at most {RANK} axes", _decline)
+_FITS_AMD = Predicate("4e9 elements at most, in fewer than 2^24 rows", _decline_on_amd)
 _SHORT_SUM = _short("K", lambda call: call[call.op.signature.names[0]].shape[-1])
 _FEW_TOKENS = _short("the number of tokens", lambda call: math.prod(call["x"].shape[:-1]))
 _SHORT_SUMS = _short(
@@ -145,7 +154,7 @@ def table(device_of: Callable[[torch.device], Device], *, untested: bool) -> lis
         return Kernel(
             op,
             prepare=prepare,
-            accepts=accepts,
+            accepts=accepts & _FITS_AMD if torch.version.hip else accepts,
             guarantee=PORTABLE,
             priority=priority,
             untested=untested,

@@ -17,20 +17,21 @@ def _probe() -> str | None:
         return f"torch {torch.__version__} has no GPU support; install a CUDA or ROCm build of it"
     if not torch.cuda.is_available():
         return "torch finds no GPU; check the driver, and CUDA_VISIBLE_DEVICES"
-    if torch.version.cuda:
-        import importlib.metadata
+    return _check_nvrtc(torch.version.cuda) if torch.version.cuda else None
 
-        needed = torch.version.cuda.partition(".")[0]
-        try:
-            found = importlib.metadata.version("cuda-bindings")
-        except importlib.metadata.PackageNotFoundError:
-            found = "missing"
-        # It would look for the NVRTC of its own major version, which torch did not bring.
-        if found.partition(".")[0] != needed:
-            return (
-                f"cuda-bindings is {found}, but torch has CUDA {torch.version.cuda};"
-                f" run `pip install 'cuda-bindings=={needed}.*'`"
-            )
+
+def _check_nvrtc(cuda: str) -> str | None:
+    """The driver that runs torch may not load the code of a newer major version."""
+    from kitchen_cuda.runtime import nvrtc
+
+    major = cuda.partition(".")[0]
+    advice = f"torch has CUDA {cuda}, so run `pip install 'cuda-bindings=={major}.*'`"
+    try:
+        found = nvrtc.version()
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"NVRTC cannot be loaded ({error}); {advice}"
+    if int(found.removeprefix("NVRTC ").partition(".")[0]) > int(major):
+        return f"cuda-bindings found {found}; {advice}"
     return None
 
 

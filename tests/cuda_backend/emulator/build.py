@@ -25,6 +25,17 @@ if " fma " in Path("/proc/cpuinfo").read_text():
 if "libasan" in os.environ.get("LD_PRELOAD", ""):
     _FLAGS += ["-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
+# A library's only variables are its `__shared__` ones. What one block left there must not help the
+# next. The stores are volatile so that they become no memset, which ASan would check.
+_SPOIL = """
+extern "C" [[gnu::visibility("hidden")]] char __bss_start[], _end[];
+extern "C" [[gnu::no_sanitize_address]] void spoil_shared_memory() {
+  for (auto at = (uintptr_t(__bss_start) + 7) / 8 * 8; at + 8 <= uintptr_t(_end); at += 8) {
+    *reinterpret_cast<volatile int64_t*>(at) = -1;
+  }
+}
+"""
+
 
 def _library(source, headers):
     files = {**headers, "cuda_names.h": (HERE / "cuda_names.h").read_text(), "main.cpp": source}
@@ -47,7 +58,7 @@ def scheduler():
     """It keeps the GIL, since it can run only one grid at a time."""
     path = _library((HERE / "scheduler.cpp").read_text(), {})
     launch = ctypes.PyDLL(path, ctypes.RTLD_GLOBAL).emulated_launch
-    launch.argtypes = [*[ctypes.c_void_p] * 2, *[ctypes.c_uint] * 3, ctypes.c_bool]
+    launch.argtypes = [*[ctypes.c_void_p] * 3, *[ctypes.c_uint] * 3, ctypes.c_bool]
     launch.restype = ctypes.c_char_p
     return launch
 
@@ -56,6 +67,7 @@ def _with_wrappers(header):
     """Return the kernels of a header. The build fails if a field is not where the host puts it."""
     lines = ['#pragma GCC diagnostic ignored "-Winvalid-offsetof"']
     lines += ['#include "cuda_names.h"', f'#include "{header}"', "using namespace kitchen::gpu;"]
+    lines += [_SPOIL]
     for declared in function.FUNCTIONS:
         struct = declared.parameters.__name__
         for entry in declared.entries.values():

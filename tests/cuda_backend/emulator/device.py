@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import ctypes
 import re
 
 import kitchen
@@ -32,7 +31,8 @@ class Emulator:
         most_threads = min(1024, int(re.search(r"KITCHEN_BOUNDS\((\d+)", entry.definition)[1]))
         if entry.header not in self._libraries:
             self._libraries[entry.header] = build.kernels(entry.header, self._headers)
-        kernel = ctypes.cast(self._libraries[entry.header][f"run_{entry.name}"], ctypes.c_void_p)
+        library = self._libraries[entry.header]
+        functions = (library[f"run_{entry.name}"], library.spoil_shared_memory)
 
         def launch(arguments):
             for what, count, least, most in (
@@ -44,10 +44,14 @@ class Emulator:
                     raise RuntimeError(f"{entry.name} cannot have {count} {what}")
             self.launched[entry.name] += 1
             shape = (blocks, threads, shared_bytes)
-            if fault := build.scheduler()(kernel, arguments, *shape, self.reverse):
+            if fault := build.scheduler()(*functions, arguments, *shape, self.reverse):
                 raise RuntimeError(f"{entry.name}: {fault.decode()}")
 
         return launch
+
+    def never_launched(self):
+        entries = [entry for f in function.FUNCTIONS for entry in f.entries.values()]
+        return [entry.name for entry in entries if not self.launched[entry.name]]
 
     @contextlib.contextmanager
     def registered(self):

@@ -183,9 +183,9 @@ void emulated_fault(const char* kind, const char* detail) {
 }
 
 // `arguments` is as cuLaunchKernel takes it. Returns null, or what went wrong.
-extern "C" const char* emulated_launch(void (*entry)(const void*), const void* const* arguments,
-                                       unsigned blocks, unsigned threads, unsigned shared_bytes,
-                                       bool reversed) {
+extern "C" const char* emulated_launch(void (*entry)(const void*), void (*spoil_shared_memory)(),
+                                       const void* const* arguments, unsigned blocks,
+                                       unsigned threads, unsigned shared_bytes, bool reversed) {
   kernel = entry;
   parameters = arguments[0];
   gridDim.x = blocks;
@@ -198,6 +198,7 @@ extern "C" const char* emulated_launch(void (*entry)(const void*), const void* c
   for (unsigned index = 0; index < blocks && fault.empty(); ++index) {
     blockIdx.x = nth(index, blocks, reversed);
     std::memset(shared_memory, 0xff, shared_bytes);  // NaN in every float type.
+    spoil_shared_memory();
     run_block(reversed);
   }
   std::free(shared_memory);

@@ -33,7 +33,8 @@ class Tiles {
   // The dot products of 64 rows with 64 others. Each thread gives those that it loads.
   KITCHEN_INLINE Tile<> dots(Row<Any> left, Row<Any> right, Index depth) {
     Tile<> sums{};
-    for (Index first = 0; first < depth; first += kPiece) {
+    // There is always a piece, because `set_weights` relies on its barriers.
+    for (Index first = 0; first == 0 || first < depth; first += kPiece) {
       const Fetched a = fetch(left, first, depth), b = fetch(right, first, depth);
       __syncthreads();
       memory_.pieces[0].put_down(loaded_channel(), loaded_row(), a.as(left.dtype));
@@ -46,9 +47,9 @@ class Tiles {
     return sums;
   }
 
-  // Keeps a tile as the weights of `add_weighted`, whose chains run along its columns.
+  // After `dots`, keeps a tile as the weights of `add_weighted`, whose chains run along its
+  // columns.
   KITCHEN_INLINE void set_weights(Tile<> tile) {
-    __syncthreads();
     unrolled<4>([&](int column) {
       memory_.weights.put_across(tile_column() + column, tile_row(),
                                  Lanes<4>::of([&](int row) { return tile[row][column]; }));

@@ -34,37 +34,51 @@ KITCHEN_INLINE void embedding(const Embedding& call) {
 struct EmbeddingBackward {
   Tensor grad;
   Tensor ids, tokens;  // Sorted by id, and then by token.
+  Tensor starts;       // Where the tokens of each row start among those, and where the last end.
   Tensor out;
   Index rows, padding;
 };
 
-// A warp for each row. Most rows have no token, and are cleared.
-template <class T>
-KITCHEN_INLINE void embedding_backward(const EmbeddingBackward& call) {
-  constexpr int N = kLanes<T>;
-  const Index row = thread_in_grid() / kWarp, count = call.ids.width();
-  if (row >= call.rows) {
-    return;
-  }
+KITCHEN_INLINE void embedding_starts(const EmbeddingBackward& call) {
+  const Index row = thread_in_grid(), count = call.ids.width();
   if (row == 0 && count > 0) {
     check_id(integer(call.ids, 0), call.rows);
     check_id(integer(call.ids, count - 1), call.rows);
   }
-  const Index first = count_while(count, [&](Index i) { return integer(call.ids, i) < row; });
-  const auto matches = [&](Index i) { return integer(call.ids, first + i) == row; };
-  const bool used = row != call.padding && first < count && matches(0);
-  const Index uses = used ? count_while(count - first, matches) : 0;
-  const auto out = Row<T>::of(call.out, row);
-  for (At<N> at{threadIdx.x % kWarp * N}; at.index < call.out.width(); at.index += kWarp * N) {
-    const auto sum_leaf = [&](Index, Range leaf) {
-      Lanes<N> sum = 0.0f;
-      for (Index use = leaf.begin; use < leaf.end; ++use) {
-        sum = sum + Row<T>::of(call.grad, integer(call.tokens, first + use))(at);
-      }
-      return sum;
-    };
-    out.store(at, used ? sum_in_order<Lanes<N>>(uses, sum_leaf) : 0.0f);
+  if (row <= call.rows) {
+    reinterpret_cast<Index*>(call.starts.data)[row] =
+        count_while(count, [&](Index i) { return integer(call.ids, i) < row; });
   }
+}
+
+// Most rows have no token, and are cleared. A few have thousands, so their loads must overlap.
+template <class T>
+KITCHEN_INLINE void embedding_backward(const EmbeddingBackward& call) {
+  using Value = typename Piece<T>::Value;
+  constexpr int kAhead = sizeof(T) == 4 ? 4 : 8;
+  const Piece<T> piece(call.out.width());
+  if (piece.row >= call.rows) {
+    return;
+  }
+  const Index* const start = reinterpret_cast<const Index*>(call.starts.data) + piece.row;
+  const Index* const tokens = reinterpret_cast<const Index*>(call.tokens.data) + start[0];
+  const Index uses = piece.row == call.padding ? 0 : start[1] - start[0];
+  const auto sum_leaf = [&](Index, Range leaf) {
+    Value sum = 0.0f;
+    for (Index use = leaf.begin; use < leaf.end; use += kAhead) {
+      Index rows[kAhead];
+      decltype(piece.fetch(call.grad)) fetched[kAhead];
+      unrolled<kAhead>([&](int i) { rows[i] = tokens[smaller(use + i, leaf.end - 1)]; });
+      unrolled<kAhead>([&](int i) { fetched[i] = Row<T>::of(call.grad, rows[i]).fetch(piece.at); });
+      unrolled<kAhead>([&](int i) {
+        if (use + i < leaf.end) {
+          sum = sum + Row<T>::value(fetched[i]);
+        }
+      });
+    }
+    return sum;
+  };
+  piece.store(call.out, uses > 0 ? sum_in_order<Value>(uses, sum_leaf) : 0.0f);
 }
 
 }  // namespace kitchen::gpu

@@ -10,7 +10,11 @@
 #define KITCHEN_INLINE __device__ __forceinline__
 #define KITCHEN_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
 // Without it, indexing a descriptor at run time would copy all parameters to local memory.
+#if __CUDA_ARCH__ >= 700
 #define KITCHEN_BY_VALUE const __grid_constant__
+#else
+#define KITCHEN_BY_VALUE const
+#endif
 // The shared headers use these, which NVRTC lacks.
 #define __builtin_fmaf fmaf
 #define __builtin_huge_valf() __builtin_bit_cast(float, 0x7f800000u)

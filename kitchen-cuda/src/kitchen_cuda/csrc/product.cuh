@@ -1,4 +1,4 @@
-// out = fma(a @ b + 0, alpha, beta * c), or (a @ b + 0) * alpha without c.
+// out = fma(a @ b + 0, alpha, beta * c), or (a @ b + 0) * alpha without c. det_gemm adds no 0.
 //
 // The order of the sum is a program for a stack. A leaf is one chain in registers. It is then added
 // to some of the top entries, and pushed. The stack lies in local memory, since a thread touches it
@@ -25,7 +25,7 @@ struct Product {
   float alpha, beta;
 
   KITCHEN_INLINE float result(float sum, Row<Any> addend, Index column) const {
-    return addend ? fused(sum + 0.0f, alpha, addend[column] * beta) : (sum + 0.0f) * alpha;
+    return addend ? fused(sum, alpha, addend[column] * beta) : sum * alpha;
   }
 };
 
@@ -39,6 +39,7 @@ struct Leaf {
 class InParts {
  public:
   static constexpr int kStackDepth = 4;
+  static constexpr bool kKeepsMinusZero = false;
 
   KITCHEN_INLINE Leaf next(const Product& call, int begin) {
     const int edge = static_cast<int>((part_ + 1) * call.depth / call.parts);
@@ -69,6 +70,7 @@ class InParts {
 class Halving {
  public:
   static constexpr int kStackDepth = 26;  // Enough for the largest K.
+  static constexpr bool kKeepsMinusZero = true;
 
   KITCHEN_INLINE Leaf next(const Product& call, int begin) {
     const int depth = static_cast<int>(call.depth);
@@ -120,8 +122,13 @@ class Loader {
     fetched_ = Fetched::from(line, operand_.along_k ? k : 0, begin, end);
   }
 
-  KITCHEN_INLINE void put(Panel<Depth, Size>& panel) const {
-    const Lanes<8> values = fetched_.as(operand_.lines.dtype);
+  // From `terms` on, it puts -0. Times the other operand's +0, that leaves even a sum of -0 alone.
+  KITCHEN_INLINE void put(Panel<Depth, Size>& panel, int terms = Depth) const {
+    Lanes<8> values = fetched_.as(operand_.lines.dtype);
+    if (terms < Depth) {
+      const auto exists = [&](int i) { return depth() + (operand_.along_k ? i : 0) < terms; };
+      values = Lanes<8>::of([&](int i) { return exists(i) ? values[i] : -0.0f; });
+    }
     if (operand_.along_k) {
       panel.put_down(depth(), place(), values);
     } else {
@@ -184,7 +191,8 @@ KITCHEN_INLINE void product(const Product& call) {
   Sums sums{};
   a.fetch(0, leaf), b.fetch(0, leaf);
   for (int first = 0, buffer = 0, done = false; !done; buffer ^= 1) {
-    a.put(left[buffer]), b.put(right[buffer]);
+    a.put(left[buffer], Order::kKeepsMinusZero ? leaf.end - first : kDepth);
+    b.put(right[buffer]);
     __syncthreads();
     first += kDepth;
     const bool ends_leaf = first >= leaf.end;
@@ -217,7 +225,7 @@ KITCHEN_INLINE void product(const Product& call) {
   }
 
   each_result([&](Index row, Index first, auto kept) {
-    const Lanes<4> sum = Order::restored(kept);
+    const Lanes<4> sum = Order::restored(kept) + (Order::kKeepsMinusZero ? -0.0f : 0.0f);
     const auto c = Row<Any>::of(call.c, row);
     const auto result = [&](int i) {
       return call.result(sum[i], c, smaller(first + i, call.columns - 1));
@@ -277,7 +285,7 @@ KITCHEN_INLINE void few_rows(const Product& call) {
     const float sum = ((p(0) + p(1)) + (p(2) + p(3))) + ((p(4) + p(5)) + (p(6) + p(7)));
     const Index number = entry * call.rows + top + row;
     Row<Any>::of(call.out, number)
-        .store(At<1>{column}, call.result(sum, Row<Any>::of(call.c, number), column));
+        .store(At<1>{column}, call.result(sum + 0.0f, Row<Any>::of(call.c, number), column));
   }
 }
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+
 from kitchen_cuda.runtime.function import TYPES, Function, all_wide, typed
-from kitchen_cuda.runtime.program import WARP, Program, lanes
+from kitchen_cuda.runtime.program import Program, lanes
 from kitchen_cuda.runtime.view import View
 
 
@@ -21,12 +23,14 @@ class EmbeddingBackward(NamedTuple):
     grad: View
     ids: View
     tokens: View
+    starts: View
     out: View
     rows: int
     padding: int
 
 
 _FORWARD = Function("embedding.cuh", "embedding", Embedding, TYPES)
+_STARTS = Function("embedding.cuh", "embedding_starts", EmbeddingBackward)
 _BACKWARD = Function("embedding.cuh", "embedding_backward", EmbeddingBackward, TYPES, blocks=2)
 
 
@@ -42,5 +46,7 @@ def embedding_backward(
     program: Program, grad: View, ids: View, out: View, rows: int, padding_idx: int | None
 ) -> None:
     padding = -1 if padding_idx is None else padding_idx % rows
-    call = EmbeddingBackward(grad.flat_rows(), *program.sorted(ids), out, rows, padding)
-    program.launch(_BACKWARD, (typed([out], all_wide(grad, out)),), call, rows * WARP)
+    starts, kind = program.scratch(rows + 1, dtype=torch.int64), typed([out], all_wide(grad, out))
+    call = EmbeddingBackward(grad.flat_rows(), *program.sorted(ids), starts, out, rows, padding)
+    program.launch(_STARTS, (), call, rows + 1)
+    program.launch(_BACKWARD, (kind,), call, rows * out.width // lanes(kind))

@@ -7,7 +7,8 @@ from kitchen_cuda.families.sums import LEAF, PARTS, sum_to
 from kitchen_cuda.runtime.program import Program, divide_up
 from kitchen_cuda.runtime.view import LANES, View
 
-#: About how many logits are held. So many fill the largest GPU with tiles several times over.
+#: The most logits that are held, unless one row of tiles has more.
+#: So many fill the largest GPU with tiles several times over.
 LOGITS_AT_A_TIME = 1 << 24
 _TILE = 128
 
@@ -41,7 +42,7 @@ def linear_logp(
     hidden = hidden.flat_rows()
     if len(hidden.shape) > 2:
         hidden = _counted(program, targets, hidden)
-    step = min(targets.tokens, divide_up(LOGITS_AT_A_TIME, weight.rows * _TILE) * _TILE)
+    step = min(targets.tokens, max(1, LOGITS_AT_A_TIME // (weight.rows * _TILE)) * _TILE)
     store = _logits(program, step, weight.rows)
     leaves = logp.scratch_leaves(program, step, weight.rows)
     for first in range(0, targets.tokens, step):
@@ -72,7 +73,7 @@ def linear_logp_backward(
     vocabulary = weight.rows
     targets = logp.Targets.of(ids, vocabulary, temperature, ignore_index)
     hidden = _counted(program, targets, hidden)
-    step = divide_up(LOGITS_AT_A_TIME, max(1, targets.tokens) * LEAF) * LEAF
+    step = max(1, LOGITS_AT_A_TIME // (max(1, targets.tokens) * LEAF)) * LEAF
     whole = vocabulary <= step
     store = _logits(
         program, targets.tokens, min(step, divide_up(vocabulary, 1 if whole else PARTS))

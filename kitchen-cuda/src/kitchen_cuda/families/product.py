@@ -46,6 +46,8 @@ _FEW_ROWS = Function("product.cuh", "few_rows", Product, TYPE_NAMES.values())
 _ROWS_IN_BLOCK = 4
 # A small tile would be three quarters empty.
 _MOST_FEW_ROWS = 16
+# A sample of the kit has more large tiles than this, so the first-use check runs them on any GPU.
+_PLENTY = 128
 
 
 def _operand(matrix: View, batched: bool = False) -> Operand:
@@ -72,7 +74,9 @@ def _multiply(program: Program, call: Product, batch: int = 1, order: str = "InP
         count, variant = blocks(_ROWS_IN_BLOCK, WARP), (TYPE_NAMES[a.dtype],)
         program.launch_blocks(_FEW_ROWS, variant, call, count, call.parts * WARP)
         return
-    fills = blocks(_LARGE_TILE, _LARGE_TILE) >= program.device.multiprocessors * 3 // 4
+    fills = blocks(_LARGE_TILE, _LARGE_TILE) >= min(
+        program.device.multiprocessors * 3 // 4, _PLENTY
+    )
     large = order == "InParts" and fills and min(call.rows, call.columns) > _SMALL_TILE
     function, tile = (_LARGE, _LARGE_TILE) if large else (_SMALL, _SMALL_TILE)
     program.launch_blocks(function, (f"{tile}", order), call, blocks(tile, tile))

@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_void_p
+from pathlib import Path
 from typing import Any
 
 from kitchen_cuda.runtime import libraries
@@ -21,6 +22,8 @@ _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 
 
 class Driver(abc.ABC):
+    _MODULE: str
+
     def __init__(self, library: ctypes.CDLL, prefix: str, launch: str) -> None:
         self._library = library
         self._prefix = prefix
@@ -37,8 +40,13 @@ class Driver(abc.ABC):
         self.call(name, byref(result), *arguments)
         return result.value or 0
 
-    def version(self) -> int:
-        return self._number("DriverGetVersion")
+    def version(self) -> str:
+        """Return the level of its interface and, where Linux tells it, the driver's release."""
+        level = str(self._number("DriverGetVersion"))
+        try:
+            return f"{level} ({Path('/sys/module', self._MODULE, 'version').read_text().strip()})"
+        except OSError:
+            return level
 
     @contextlib.contextmanager
     def entered(self, context: int) -> Iterator[None]:
@@ -82,6 +90,8 @@ class Driver(abc.ABC):
 
 
 class Nvidia(Driver):
+    _MODULE = "nvidia"
+
     def __init__(self, library: ctypes.CDLL | None = None) -> None:
         super().__init__(library or libraries.load("libcuda.so.1"), "cu", "cuLaunchKernel")
         self._get_current = self._library.cuCtxGetCurrent
@@ -117,6 +127,8 @@ class Nvidia(Driver):
 
 
 class Amd(Driver):
+    _MODULE = "amdgpu"
+
     def __init__(self, library: ctypes.CDLL | None = None) -> None:
         library = library or libraries.load("libamdhip64.so")
         super().__init__(library, "hip", "hipModuleLaunchKernel")

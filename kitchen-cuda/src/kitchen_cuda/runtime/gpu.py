@@ -37,12 +37,13 @@ class Gpu:
         self._code = code
         self._stream = stream
         self._functions: dict[str, int] = {}
+        self._loaded: list[bytes] = []  # AMD's runtime may go on reading the code.
         self._lock = threading.Lock()
 
     def _function(self, entry: Entry) -> int:
         with self._lock:
             if entry.name not in self._functions:
-                code = self._code(entry)
+                self._loaded.append(code := self._code(entry))
                 with self._driver.entered(self._context):
                     self._functions[entry.name] = self._driver.load(code, entry.name)
             return self._functions[entry.name]

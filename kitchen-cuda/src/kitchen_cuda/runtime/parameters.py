@@ -7,6 +7,7 @@ A `NamedTuple` mirrors each struct, with its name and its fields. A `View` is a 
 from __future__ import annotations
 
 import array
+import ctypes
 import functools
 import struct
 import typing
@@ -70,6 +71,11 @@ def _flattened(parameters: tuple[Any, ...]) -> Iterator[Any]:
             yield value
 
 
+def _in_fp32(value: float) -> float:
+    """Too large a number becomes infinity. `struct` refuses one since Python 3.15."""
+    return ctypes.c_float(value).value
+
+
 def pack(parameters: tuple[Any, ...]) -> tuple[array.array[int], list[tuple[int, int]]]:
     """Return the words of a struct, and for each address its word and its slot.
 
@@ -88,7 +94,7 @@ def pack(parameters: tuple[Any, ...]) -> tuple[array.array[int], list[tuple[int,
             values += (_CODES[value.dtype], value.offset)
             addresses.append((field.offset // 8 + _ADDRESS_WORD, value.slot))
         elif len(field.code) > 1:
-            values += [*value, *[0.0] * (int(field.code[:-1]) - len(value))]
+            values += [*map(_in_fp32, value), *[0.0] * (int(field.code[:-1]) - len(value))]
         else:
-            values.append(value)
+            values.append(_in_fp32(value) if field.code == "f" else value)
     return array.array("Q", packer.pack(*values)), addresses
