@@ -55,7 +55,7 @@ KITCHEN_INLINE void embedding_starts(const EmbeddingBackward& call) {
 template <class T>
 KITCHEN_INLINE void embedding_backward(const EmbeddingBackward& call) {
   using Value = typename Piece<T>::Value;
-  constexpr int kAhead = sizeof(T) == 4 ? 4 : 8;
+  constexpr int kAhead = 4;
   const Piece<T> piece(call.out.width());
   if (piece.row >= call.rows) {
     return;

@@ -45,7 +45,7 @@ _GRADIENTS += [(kind, "float", "Quad") for kind in ("Float16", "BFloat16")]
 _GRADIENTS += [(ANY, ANY, "Warp")]
 _VARIANTS = [(*team, adds) for team in [*_TEAMS, (ANY, "Warp")] for adds in ("true", "false")]
 _FORWARD = Function("norm.cuh", "norm", Norm, _VARIANTS, blocks=3)
-_BACKWARD = Function("norm.cuh", "norm_backward", NormBackward, _GRADIENTS, blocks=3)
+_BACKWARD = Function("norm.cuh", "norm_backward", NormBackward, _GRADIENTS, blocks=2)
 
 _WIDEST_FOR_QUAD = 256
 _LOADS_IN_THREAD = 4

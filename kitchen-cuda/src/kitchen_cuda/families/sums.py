@@ -37,7 +37,7 @@ _NO_FACTOR = "NoFactor"
 _VARIANTS = dict.fromkeys(
     pair for b in TYPE_NAMES.values() for pair in ((b, _NO_FACTOR), (b, b), ("float", b))
 )
-_COLUMN_SUM = Function("column_sums.cuh", "column_sum", ColumnSum, _VARIANTS, threads=128, blocks=8)
+_COLUMN_SUM = Function("column_sums.cuh", "column_sum", ColumnSum, _VARIANTS, threads=128, blocks=6)
 _JOIN_LEAVES = Function("column_sums.cuh", "join_leaves", ColumnSum, threads=128)
 _ROW_SUM = Function("column_sums.cuh", "row_sum", RowSum)
 
