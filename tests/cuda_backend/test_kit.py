@@ -26,9 +26,16 @@ def test_the_recorded_digests_are_reproduced(target):
 
 
 @pytest.mark.slow
-def test_the_whole_kit_passes(target):
+def test_the_kit_passes(target):
     # opcheck tests PyTorch's side of an op, which the emulator shares with kitchen-cpu.
-    passes(target, [name for name in CHECKS if name != "opcheck" or not target.emulator])
+    apart = ["invariant", "opcheck"] if target.emulator else ["invariant"]
+    passes(target, [name for name in CHECKS if name not in apart])
+
+
+@pytest.mark.slow
+def test_the_bits_are_invariant(target):
+    """It stands apart because its large batches would double the time under the sanitizers."""
+    passes(target, ["invariant"])
 
 
 def test_the_first_use_check_finds_a_fault_in_a_rare_path(emulated, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 
 @pytest.mark.parametrize("order", ["order", "reverse"])
 def test_the_kit_and_every_variant_pass(order):
-    tests = [f"{HERE}/test_kit.py::test_the_whole_kit_passes"]
+    tests = [f"{HERE}/test_kit.py::test_the_kit_passes"]
     tests += [f"{HERE}/test_same_bits.py::test_every_variant_of_every_kernel"]
     result = sanitized.run("-m", "pytest", "--slow", "-s", "-k", order, *tests)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-6000:]
