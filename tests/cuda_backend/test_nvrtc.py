@@ -19,7 +19,8 @@ SLOW = pytest.mark.slow
 
 def parameter_size(cubin):
     """Read the one EIATTR_KPARAM_INFO record: 12 bytes, with the size in the top 14 bits."""
-    (record,) = re.findall(rb"\x04\x17\x0c\x00\x00{8}(.{4})", cubin, re.DOTALL)
+    # From sm_100 on, a cubin holds it twice.
+    (record,) = set(re.findall(rb"\x04\x17\x0c\x00\x00{8}(.{4})", cubin, re.DOTALL))
     return struct.unpack("<I", record)[0] >> 18
 
 
