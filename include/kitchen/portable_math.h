@@ -70,18 +70,25 @@ KITCHEN_INLINE V exp2(V x) {
   return exp2_within_range(greater(V(-127.0f), x));
 }
 
+constexpr float kHalfRootOfTwo = 0x1.6a09e6p-1f;
+
+// The natural logarithm of 2^n * m, for m from sqrt(2) / 2 to sqrt(2).
+template <class V>
+KITCHEN_INLINE V log_reduced(V n, V m) {
+  const V s = (m - V(1.0f)) / (m + V(1.0f));
+  const V z = s * s;
+  const V series = polynomial(z, 0x1.555556p-1f, 0x1.99999ap-2f, 0x1.24924ap-2f, 0x1.c71c72p-3f);
+  return fused(n, V(kLn2), fused(s * z, series, s + s));
+}
+
 // The natural logarithm of a sum of exponentials, which is 0, NaN or a positive normal number.
 KITCHEN_INLINE float log(float x) {
   if (!(x > 0.0f)) {
     return x == 0.0f ? -kInfinity : x;
   }
-  const int n = static_cast<int>(to_bits(x) - to_bits(0x1.6a09e6p-1f)) >> 23;
-  const float m = from_bits(to_bits(x) - (static_cast<unsigned>(n) << 23));
-  const float s = (m - 1.0f) / (m + 1.0f);
-  const float z = s * s;
-  const float series =
-      polynomial(z, 0x1.555556p-1f, 0x1.99999ap-2f, 0x1.24924ap-2f, 0x1.c71c72p-3f);
-  return fused(static_cast<float>(n), kLn2, fused(s * z, series, s + s));
+  const int n = static_cast<int>(to_bits(x) - to_bits(kHalfRootOfTwo)) >> 23;
+  return log_reduced(static_cast<float>(n),
+                     from_bits(to_bits(x) - (static_cast<unsigned>(n) << 23)));
 }
 
 template <class V>
@@ -175,6 +182,19 @@ KITCHEN_INLINE SineCosine<V> sincos_small(V x) {
   return sincos_reduced(n, fused(n, V(0x1.ee59dap-50f), fused(n, V(0x1.777a5cp-25f), coarse)));
 }
 
+using Word = unsigned long long;
+
+// The 64 bits of 2/pi that matter to an angle with this biased exponent.
+KITCHEN_INLINE Word two_over_pi_window(unsigned exponent) {
+  const Word two_over_pi[] = {0, 0xa2f9836e4e441529, 0xfc2757d1f534ddc0, 0xdb6295993c439041};
+  const unsigned word = (exponent - 88) / 64;
+  const unsigned shift = (exponent - 88) % 64;
+  return two_over_pi[word] << shift | two_over_pi[word + 1] >> 1 >> (63 - shift);
+}
+
+// The angle of the last of 32 bits of a quarter turn's fraction.
+constexpr float kAngleOfBit = 0x1.921fb6p-32f;
+
 // The sine and cosine of any x. A large one is multiplied by 2/pi in integers, modulo 4.
 KITCHEN_INLINE SineCosine<float> sincos(float x) {
   if (magnitude(x) < kSmallAngle) {
@@ -184,16 +204,11 @@ KITCHEN_INLINE SineCosine<float> sincos(float x) {
   if (exponent == 255) {
     return {x - x, x - x};
   }
-  using Word = unsigned long long;
-  const Word two_over_pi[] = {0, 0xa2f9836e4e441529, 0xfc2757d1f534ddc0, 0xdb6295993c439041};
-  const unsigned word = (exponent - 88) / 64;
-  const unsigned shift = (exponent - 88) % 64;
-  const Word window = two_over_pi[word] << shift | two_over_pi[word + 1] >> 1 >> (63 - shift);
-  const Word quarters = window * ((to_bits(x) & 0x7fffffu) | 0x800000u);  // 62 bits of fraction
+  const Word mantissa = (to_bits(x) & 0x7fffffu) | 0x800000u;
+  const Word quarters = two_over_pi_window(exponent) * mantissa;  // 62 bits of fraction
   const float n = static_cast<float>(static_cast<int>((quarters + (Word(1) << 61)) >> 62));
   const int fraction = static_cast<int>(static_cast<unsigned>(quarters >> 30));
-  const SineCosine<float> result =
-      sincos_reduced(n, static_cast<float>(fraction) * 0x1.921fb6p-32f);
+  const SineCosine<float> result = sincos_reduced(n, static_cast<float>(fraction) * kAngleOfBit);
   return {x < 0.0f ? -result.sine : result.sine, result.cosine};
 }
 

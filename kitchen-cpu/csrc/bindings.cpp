@@ -213,7 +213,6 @@ NB_MODULE(_native, module) {
 
   // Launches live in the dispatcher's caches until the interpreter ends, which is no leak.
   nb::set_leak_warnings(false);
-  module.attr("MAX_RANK") = kRank;
   nb::class_<Kernel>(module, "Kernel");
   nb::class_<Launch>(module, "Launch", nb::type_slots(launch_slots))
       .def(nb::init<Kernel, const nb::tuple&, const nb::tuple&, const nb::tuple&>());

@@ -11,10 +11,11 @@ import kitchen
 import kitchen.testing
 from cuda_backend import sanitized
 from cuda_backend.emulator import device
+from kitchen.backend import Call, TensorMeta, ops
 from kitchen_cuda.families import activation
+from kitchen_cuda.runtime import access
 from kitchen_cuda.runtime.function import headers
 from kitchen_cuda.runtime.program import Program
-from kitchen_cuda.runtime.view import View
 
 BARRIER = "__syncthreads();"
 SLOW = pytest.mark.slow
@@ -93,7 +94,7 @@ def test_threads_that_part_ways_are_a_deadlock(before, after, message, emulated)
 
 
 def test_a_misaligned_vector_is_refused(emulated, monkeypatch):
-    monkeypatch.setattr(View, "wide", True)
+    monkeypatch.setattr(access, "_is_wide", lambda view: True)
     with emulated.Emulator().used(), pytest.raises(RuntimeError, match="misaligned address"):
         kitchen.silu(torch.ones(9)[1:])
 
@@ -113,6 +114,7 @@ def test_a_launch_beyond_the_limits_is_refused(shape, message, emulated):
 
 
 def test_a_grid_that_is_too_large_is_never_launched(emulated):
-    huge = View(0, (2**43,), (1,), torch.float32, aligned=True)
+    call = Call(ops.silu, (TensorMeta.contiguous([2**43], torch.float32),), ())
+    program = Program(call, emulated.Emulator())
     with pytest.raises(ValueError, match="needs 4294967296 blocks"):
-        activation.silu(Program(emulated.Emulator(), torch.device("cpu")), huge, huge)
+        activation.silu(program, *program.views)

@@ -8,10 +8,10 @@ import struct
 import pytest
 
 import kitchen_cuda.kernels  # noqa: F401 (it declares the functions)
+from kitchen.backend import Program
 from kitchen_cuda.runtime import nvrtc
 from kitchen_cuda.runtime.compiler import compiled
 from kitchen_cuda.runtime.function import FUNCTIONS, Entry
-from kitchen_cuda.runtime.parameters import layout
 
 ENTRIES = {entry.name: (entry, f) for f in FUNCTIONS for entry in f.entries.values()}
 SLOW = pytest.mark.slow
@@ -32,7 +32,7 @@ def test_every_kernel_builds_without_spills(architecture):
         entry, function = ENTRIES[name]
         options = [*nvrtc.options(architecture), "--ptxas-options=-v"]
         cubin, log = nvrtc.build(entry.source, options)
-        assert parameter_size(cubin) == layout(function.parameters).format.size <= 4096
+        assert parameter_size(cubin) == Program.layout(function.parameters)[0] <= 4096
         assert name.encode() in cubin and "warning" not in log, log
         spills = re.findall(r"(\d+) bytes spill (?:stores|loads)", log)
         return [] if {*spills} == {"0"} else [f"{name} spills {spills}"]

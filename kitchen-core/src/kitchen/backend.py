@@ -5,7 +5,7 @@ docs/backends.md shows how the parts fit.
 
 from kitchen.dispatch.autograd import Backward, Saved
 from kitchen.dispatch.call import Call
-from kitchen.dispatch.disk import cached
+from kitchen.dispatch.disk import cached, digest_of_files
 from kitchen.dispatch.hooks import hookimpl
 from kitchen.dispatch.kernel import Backend, Candidate, Guarantee, Kernel
 from kitchen.dispatch.meta import TensorMeta
@@ -21,12 +21,20 @@ from kitchen.dispatch.predicates import (
     unit_stride,
 )
 from kitchen.dispatch.registry import register, unregister
+from kitchen.native.limits import DESCRIBABLE
+from kitchen.native.program import Program
+from kitchen.native.view import View
 from kitchen.ops.positions import inverse_frequencies
 
 INVARIANT = Guarantee.INVARIANT
 PORTABLE = Guarantee.PORTABLE
 
+#: The priority of a kernel that PyTorch's own operator beats. It still serves deterministic mode.
+BELOW_TORCH = 40
+
 __all__ = [
+    "BELOW_TORCH",
+    "DESCRIBABLE",
     "INVARIANT",
     "PORTABLE",
     "Backend",
@@ -37,10 +45,13 @@ __all__ = [
     "Kernel",
     "Op",
     "Predicate",
+    "Program",
     "Saved",
     "TensorMeta",
+    "View",
     "aligned",
     "cached",
+    "digest_of_files",
     "dtypes",
     "floats",
     "hookimpl",

@@ -2,8 +2,6 @@ from torch import Tensor
 
 from kitchen.backend import TensorMeta
 
-MAX_RANK: int
-
 class Kernel: ...
 
 class Launch:

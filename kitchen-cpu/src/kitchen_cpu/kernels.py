@@ -10,37 +10,20 @@ import torch
 from torch import Tensor
 
 from kitchen.backend import (
+    DESCRIBABLE,
     PORTABLE,
     Call,
     Kernel,
     Op,
-    Predicate,
     TensorMeta,
     inverse_frequencies,
     ops,
 )
-from kitchen_cpu._native import MAX_RANK
 
 Launch = Callable[..., None]
 #: Takes the metadata of the inputs and of the outputs, and the scalars as numbers.
 Launcher = Callable[[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]], Launch]
 _Prepare = Callable[[Launcher, Call], Launch]
-
-
-def _decline(call: Call) -> str | None:
-    # The specs admit no other dtype that the kernels lack. One loop over inputs and outputs also
-    # keeps a call with a new shape cheap.
-    for meta in call.tensors + call.outputs:
-        if meta is not None and (meta.dtype is torch.float64 or len(meta.shape) > MAX_RANK):
-            names = dict(zip(call.tensors, call.op.signature.names, strict=False))
-            name = names.get(meta, "the result")
-            if meta.dtype is torch.float64:
-                return f"{name} is fp64, not fp32/fp16/bf16"
-            return f"{name} has {meta.ndim} axes, more than {MAX_RANK}"
-    return None
-
-
-_ACCEPTS = Predicate(f"fp32/fp16/bf16; at most {MAX_RANK} axes", _decline)
 
 
 def _as_given(launcher: Launcher, call: Call) -> Launch:
@@ -133,7 +116,7 @@ def table(launcher: Callable[[str], Launcher], priority: int | None = None) -> l
         Kernel(
             op,
             prepare=functools.partial(prepare, launcher(op.name.removesuffix("_"))),
-            accepts=_ACCEPTS,
+            accepts=DESCRIBABLE,
             guarantee=PORTABLE,
             priority=priority,
         )

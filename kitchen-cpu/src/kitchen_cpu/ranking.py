@@ -13,9 +13,8 @@ from typing import Any
 
 import torch
 
-from kitchen.backend import Call, Kernel, Predicate
+from kitchen.backend import BELOW_TORCH, Call, Kernel, Predicate
 
-BELOW_TORCH = 40
 # Up to here the weights' memory is the limit, and not arithmetic.
 _FEW_ROWS = 4
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
-from kitchen.backend import Kernel
+from kitchen.backend import Kernel, digest_of_files
 from kitchen_cpu import _native
 
 #: For each instruction set that has such kernels, the families that have run on hardware.
@@ -26,8 +25,6 @@ def marked(kernels: Iterable[Kernel], instruction_set: str) -> list[Kernel]:
 
 def fingerprint(instruction_set: str) -> str:
     """Name the processor, the instruction set and the build."""
-    build = hashlib.sha256()
-    for file in (Path(_native.__file__), *sorted(Path(__file__).parent.glob("*.py"))):
-        build.update(file.read_bytes())
+    build = digest_of_files([Path(_native.__file__), *Path(__file__).parent.glob("*.py")])
     processor = torch.cpu.get_capabilities().get("cpu_name", "unknown processor")
-    return f"{processor}, {instruction_set} kernels, build {build.hexdigest()[:16]}"
+    return f"{processor}, {instruction_set} kernels, build {build}"

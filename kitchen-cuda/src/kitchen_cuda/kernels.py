@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import torch
 
-from kitchen.backend import PORTABLE, Call, Kernel, Op, Predicate, ops
+from kitchen.backend import BELOW_TORCH, DESCRIBABLE, PORTABLE, Call, Kernel, Op, Predicate, ops
 from kitchen_cuda.families import (
     activation,
     attention,
@@ -26,28 +26,12 @@ from kitchen_cuda.families import (
     softmax,
     sums,
 )
-from kitchen_cuda.runtime.parameters import RANK
 from kitchen_cuda.runtime.program import Device, Program
 
 _Plan = Callable[..., None]
 
-# cuBLAS and PyTorch's attention use tensor cores, which cannot be portable.
-BELOW_TORCH = 40
-
 # The inner loops of products and attention count in 32 bits. Offsets have 64.
 _LONGEST = 2**30
-
-
-def _decline(call: Call) -> str | None:
-    # The specs admit no other dtype that the kernels lack.
-    names = call.op.signature.names
-    for index, meta in enumerate(call.tensors + call.outputs):
-        if meta is not None and (meta.dtype is torch.float64 or meta.ndim > RANK):
-            name = names[index] if index < len(call.tensors) else "the result"
-            if meta.dtype is torch.float64:
-                return f"{name} is fp64, not fp32/fp16/bf16"
-            return f"{name} has {meta.ndim} axes, more than {RANK}"
-    return None
 
 
 def _decline_on_amd(call: Call) -> str | None:
@@ -63,7 +47,7 @@ def _short(description: str, length: Callable[[Call], int]) -> Predicate:
         found = length(call)
         return None if found < _LONGEST else f"{description} is {found}, not below 2^30"
 
-    return _ACCEPTS & Predicate(f"{description} below 2^30", decline)
+    return DESCRIBABLE & Predicate(f"{description} below 2^30", decline)
 
 
 def _tokens(call: Call) -> int:
@@ -74,7 +58,6 @@ def _tokens(call: Call) -> int:
     return max(queries, sum(call[name].shape[axis] for name in names if call[name]))
 
 
-_ACCEPTS = Predicate(f"fp32/fp16/bf16; at most {RANK} axes", _decline)
 _FITS_AMD = Predicate("4e9 elements at most, in fewer than 2^24 rows", _decline_on_amd)
 _SHORT_SUM = _short("K", lambda call: call[call.op.signature.names[0]].shape[-1])
 _FEW_TOKENS = _short("the number of tokens", lambda call: math.prod(call["x"].shape[:-1]))
@@ -122,6 +105,7 @@ _BOUND_BY_MEMORY: dict[Op, _Plan] = {
     ops.logp_backward: logp.logp_backward,
 }
 
+# cuBLAS and PyTorch's attention use tensor cores, which cannot be portable, so these rank below.
 _BOUND_BY_ARITHMETIC: dict[Op, tuple[_Plan, Predicate]] = {
     ops.linear: (product.linear, _SHORT_SUM),
     ops.gemm: (product.gemm, _SHORT_SUM),
@@ -139,10 +123,8 @@ _BOUND_BY_ARITHMETIC: dict[Op, tuple[_Plan, Predicate]] = {
 
 
 def _prepare(plan: _Plan, device_of: Callable[[torch.device], Device], call: Call) -> Program:
-    program = Program(device_of(call.device), call.device)
-    views = [program.argument(meta) for meta in call.tensors + call.outputs]
-    views += [views[index] for index in call.op.signature.written]  # They are its results.
-    plan(program, *views, *call.scalars)
+    program = Program(call, device_of(call.device))
+    plan(program, *program.views, *call.scalars)
     return program
 
 
@@ -161,6 +143,6 @@ def table(device_of: Callable[[torch.device], Device], *, untested: bool) -> lis
         )
 
     return [
-        *(kernel(op, plan, _ACCEPTS) for op, plan in _BOUND_BY_MEMORY.items()),
+        *(kernel(op, plan, DESCRIBABLE) for op, plan in _BOUND_BY_MEMORY.items()),
         *(kernel(op, *row, BELOW_TORCH) for op, row in _BOUND_BY_ARITHMETIC.items()),
     ]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 from pathlib import Path
 
 import torch
 
-from kitchen.backend import Backend, Kernel, hookimpl
+from kitchen.backend import Backend, Kernel, digest_of_files, hookimpl
 
 KITCHEN_API = 1
 
@@ -45,12 +44,10 @@ def _fingerprint(device: torch.device) -> str:
     from kitchen_cuda.runtime import function, gpu
 
     # A fault may lie in the launches as well as in the kernels.
-    code = hashlib.sha256(function.headers_digest().encode())
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        code.update(path.read_bytes())
+    code = digest_of_files([*function.header_paths(), *Path(__file__).parent.rglob("*.py")])
     model = f"{torch.cuda.get_device_name(device)} ({gpu.architecture(device)})"
     software = f"driver {gpu.driver().version()}, {gpu.compiler().version()}"
-    return f"{model}, {software}, code {code.hexdigest()[:16]}"
+    return f"{model}, {software}, code {code}"
 
 
 def _kernels() -> list[Kernel]:

@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 
 import kitchen_cuda.kernels  # noqa: F401 (it declares the functions)
-from kitchen_cuda.runtime import function, parameters
+from kitchen.backend import Program
+from kitchen_cuda.runtime import function
 
 HERE = Path(__file__).parent
 #: Libraries are named by all that enters them, and kept here between runs.
@@ -77,8 +78,8 @@ def _with_wrappers(header):
                     entry.definition,
                     f'extern "C" void run_{entry.name}(const void* given) {{ {call}; }}',
                     *(
-                        f"static_assert(offsetof({struct}, {field.path}) == {field.offset});"
-                        for field in parameters.layout(declared.parameters).fields
+                        f"static_assert(offsetof({struct}, {path}) == {offset});"
+                        for path, offset in Program.layout(declared.parameters)[1].items()
                     ),
                 ]
     return "\n".join(lines)

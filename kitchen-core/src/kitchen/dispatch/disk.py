@@ -12,7 +12,7 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from kitchen.dispatch.kernel import check_name
@@ -117,3 +117,11 @@ def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
             raise TypeError(f"`make` must return bytes, but gave {type(data).__name__}")
         store(kind, key, data)
     return data
+
+
+def digest_of_files(paths: Iterable[Path]) -> str:
+    """Return 16 hex digits that change with the contents of any of these files."""
+    digest = hashlib.sha256()
+    for path in sorted(paths):
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()[:16]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 from typing import Any, NamedTuple
 
-from kitchen_cuda.runtime.function import TYPES, Function, all_wide, typed
+from kitchen.backend import View
+from kitchen_cuda.runtime.access import all_wide
+from kitchen_cuda.runtime.function import TYPES, Function, typed
 from kitchen_cuda.runtime.program import Program, lanes
-from kitchen_cuda.runtime.view import View, merged
 
 
 class Activation(NamedTuple):
@@ -39,7 +40,7 @@ _ADD = Function("activation.cuh", "add", Add, TYPES, blocks=6)
 def _arranged(out: View, *views: View | None) -> tuple[list[Any], str, int]:
     """Return the views in the order of a result's memory, their type and the number of threads."""
     order = out.memory_order()
-    flat = iter(merged([view.expand(out.shape).take(order) for view in views if view]))
+    flat = iter(View.merged([view.expand(out.shape).take(order) for view in views if view]))
     arranged = [view and next(flat) for view in views]
     kind = typed(arranged, all_wide(*arranged))
     return arranged, kind, out.as_column().rows // lanes(kind)

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kitchen.backend import View
 from kitchen_cuda.families.logp import LOG2_E
 from kitchen_cuda.families.positions import check_offsets
+from kitchen_cuda.runtime.access import rows
 from kitchen_cuda.runtime.function import Function
 from kitchen_cuda.runtime.program import WARP, Program, divide_up
-from kitchen_cuda.runtime.view import View, rows
 
 _Optional = View | None
 

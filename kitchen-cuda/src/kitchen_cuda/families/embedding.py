@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from kitchen_cuda.runtime.function import TYPES, Function, all_wide, typed
+from kitchen.backend import View
+from kitchen_cuda.runtime.access import all_wide
+from kitchen_cuda.runtime.function import TYPES, Function, typed
 from kitchen_cuda.runtime.program import Program, lanes
-from kitchen_cuda.runtime.view import View
 
 
 class Embedding(NamedTuple):
@@ -47,6 +48,7 @@ def embedding_backward(
 ) -> None:
     padding = -1 if padding_idx is None else padding_idx % rows
     starts, kind = program.scratch(rows + 1, dtype=torch.int64), typed([out], all_wide(grad, out))
-    call = EmbeddingBackward(grad.flat_rows(), *program.sorted(ids), starts, out, rows, padding)
+    ordered, tokens = program.sorted(ids)
+    call = EmbeddingBackward(grad.flat_rows(), ordered, tokens, starts, out, rows, padding)
     program.launch(_STARTS, (), call, rows + 1)
     program.launch(_BACKWARD, (kind,), call, rows * out.width // lanes(kind))

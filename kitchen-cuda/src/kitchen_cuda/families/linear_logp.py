@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from kitchen.backend import View
 from kitchen_cuda.families import activation, logp, product
 from kitchen_cuda.families.sums import LEAF, PARTS, sum_to
+from kitchen_cuda.runtime.access import LANES
 from kitchen_cuda.runtime.program import Program, divide_up
-from kitchen_cuda.runtime.view import LANES, View
 
 #: The most logits that are held, unless one row of tiles has more.
 #: So many fill the largest GPU with tiles several times over.

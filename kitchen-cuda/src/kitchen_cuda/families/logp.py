@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from kitchen.backend import View
 from kitchen_cuda.families.sums import PARTS, leaf_slots
-from kitchen_cuda.runtime.function import TYPES, Function, all_wide, typed
+from kitchen_cuda.runtime.access import all_wide, rows
+from kitchen_cuda.runtime.function import TYPES, Function, typed
 from kitchen_cuda.runtime.program import WARP, Program, divide_up, lanes
-from kitchen_cuda.runtime.view import View, rows
 
 LOG2_E = float.fromhex("0x1.71547652b82fep0")
 _LEAF = 1024

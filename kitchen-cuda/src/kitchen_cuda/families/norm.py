@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from kitchen.backend import View
 from kitchen_cuda.families.sums import sum_to
-from kitchen_cuda.runtime.function import ANY, TYPE_NAMES, Function, all_wide
+from kitchen_cuda.runtime.access import LANES, all_wide, rows
+from kitchen_cuda.runtime.function import ANY, TYPE_NAMES, Function
 from kitchen_cuda.runtime.program import WARP, Program, divide_up
-from kitchen_cuda.runtime.view import LANES, View, rows
 
 _Optional = View | None
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
-from kitchen.backend import inverse_frequencies
+from kitchen.backend import View, inverse_frequencies
 from kitchen_cuda.runtime.function import Function
 from kitchen_cuda.runtime.program import Program
-from kitchen_cuda.runtime.view import View
 
 _MOST_FREQUENCIES = 128
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+from kitchen.backend import View
 from kitchen_cuda.families.sums import PARTS
-from kitchen_cuda.runtime.function import TYPE_NAMES, Function, all_wide
+from kitchen_cuda.runtime.access import LANES, all_wide, rows
+from kitchen_cuda.runtime.function import TYPE_NAMES, Function
 from kitchen_cuda.runtime.program import WARP, Program, divide_up
-from kitchen_cuda.runtime.view import LANES, View, rows
 
 
 class Operand(NamedTuple):

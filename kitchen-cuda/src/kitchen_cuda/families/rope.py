@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
+from kitchen.backend import View
 from kitchen_cuda.families import norm
 from kitchen_cuda.families.sums import sum_to
-from kitchen_cuda.runtime.function import ANY, TYPES, Function, all_wide, typed
+from kitchen_cuda.runtime.access import LANES, all_wide
+from kitchen_cuda.runtime.function import ANY, TYPES, Function, typed
 from kitchen_cuda.runtime.program import WARP, Program, divide_up, lanes
-from kitchen_cuda.runtime.view import LANES, View
 
 _Optional = View | None
 
@@ -60,7 +61,7 @@ class _Table(NamedTuple):
             matrices, transposed = matrices.transposed(), not transposed
         first = matrices.take(range(len(matrices.shape) - 2))
         in_a_row = first.laid_out(first.shape, (*first.strides[:-1], 1))
-        wide = matrices.strides[-3:] == (4, 2, 1) and in_a_row.wide
+        wide = matrices.strides[-3:] == (4, 2, 1) and all_wide(in_a_row)
         return cls(first, None, transposed, wide, (matrices.strides[-2], matrices.strides[-1]))
 
 

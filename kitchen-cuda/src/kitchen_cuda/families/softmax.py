@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from kitchen.backend import View
+from kitchen_cuda.runtime.access import rows
 from kitchen_cuda.runtime.function import TYPES, Function, typed
 from kitchen_cuda.runtime.program import WARP, Program
-from kitchen_cuda.runtime.view import View, rows
 
 
 class Softmax(NamedTuple):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
+from kitchen.backend import View
 from kitchen_cuda.runtime.function import TYPE_NAMES, Function
 from kitchen_cuda.runtime.program import WARP, Program, divide_up
-from kitchen_cuda.runtime.view import View, merged
 
 PARTS = 8
 LEAF = 256
@@ -66,7 +66,7 @@ def sum_to(
     summed = [axis for axis, size in enumerate(shape[:-1]) if size == 1]
     groups, terms = (math.prod(a.shape[axis] for axis in axes) for axes in (kept, summed))
     operands = [view.take([*kept, *summed, -1]) for view in (a, b, statistics) if view]
-    first, second, third = [*merged(operands, keep=1), None, None][:3]
+    first, second, third = [*View.merged(operands, keep=1), None, None][:3]
     assert first is not None
 
     columns = out = out.flat_rows()

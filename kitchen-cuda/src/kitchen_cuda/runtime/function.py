@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,8 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from kitchen_cuda.runtime.parameters import layout
-from kitchen_cuda.runtime.view import View
+from kitchen.backend import Program, View, digest_of_files
 
 _SOURCES = Path(__file__).parents[1] / "csrc"
 
@@ -61,7 +59,7 @@ class Function:
             struct = parameters.__name__
             definition = (
                 "namespace kitchen::gpu {\n"
-                f"static_assert(sizeof({struct}) == {layout(parameters).format.size});\n"
+                f"static_assert(sizeof({struct}) == {Program.layout(parameters)[0]});\n"
                 f'extern "C" __global__ void KITCHEN_BOUNDS({threads}, {resident})\n'
                 f"{symbol}(KITCHEN_BY_VALUE {struct} call) {{ {name}{template}(call); }}\n"
                 "}\n"
@@ -80,17 +78,17 @@ def typed(views: Sequence[View | None], fits: bool) -> str:
     return TYPE_NAMES[dtypes.pop()] if fits and len(dtypes) == 1 else ANY
 
 
-def all_wide(*views: View | None) -> bool:
-    return all(view.wide for view in views if view)
+def header_paths() -> list[Path]:
+    return sorted([*_SOURCES.glob("*.cuh"), *(_SOURCES / "kitchen").glob("*.h")])
 
 
 @functools.cache
 def headers() -> Mapping[str, str]:
     """Return the text of each header, by the name under which it is included."""
-    paths = sorted([*_SOURCES.glob("*.cuh"), *(_SOURCES / "kitchen").glob("*.h")])
+    paths = header_paths()
     return {path.relative_to(_SOURCES).as_posix(): path.read_text("utf-8") for path in paths}
 
 
 @functools.cache
 def headers_digest() -> str:
-    return hashlib.sha256(repr(headers()).encode()).hexdigest()
+    return digest_of_files(header_paths())

@@ -8,19 +8,15 @@ from typing import NamedTuple
 
 import torch
 
-#: Kernels move this many elements at a time, from addresses that are multiples of so many bytes.
-LANES = 8
-_ALIGNMENT = 16
-
 
 class View(NamedTuple):
-    """A part of the tensor in `slot`, which starts `offset` bytes into it."""
+    """A part of the tensor in a slot of a `Program`, which starts `offset` bytes into it."""
 
     slot: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
-    aligned: bool
+    alignment: int
     offset: int = 0
 
     @property
@@ -35,14 +31,6 @@ class View(NamedTuple):
     def adjacent(self) -> bool:
         """Do the elements of a row lie side by side?"""
         return self.width <= 1 or self.strides[-1] == 1
-
-    @property
-    def wide(self) -> bool:
-        """Can every row be moved `LANES` elements at a time?"""
-        unit = _ALIGNMENT // self.dtype.itemsize
-        leading = zip(self.shape[:-1], self.strides, strict=False)
-        starts = self.aligned and all(size == 1 or stride % unit == 0 for size, stride in leading)
-        return starts and self.adjacent and self.width % LANES == 0
 
     def laid_out(self, shape: Sequence[int], strides: Sequence[int]) -> View:
         return View(self.slot, tuple(shape), tuple(strides), *self[3:])
@@ -68,8 +56,8 @@ class View(NamedTuple):
         shape, strides = [*self.shape], [*self.strides]
         skipped = start * strides[axis] * self.dtype.itemsize
         shape[axis], strides[axis] = length, strides[axis] * step
-        aligned = self.aligned and skipped % _ALIGNMENT == 0
-        return View(self.slot, (*shape,), (*strides,), self.dtype, aligned, self.offset + skipped)
+        alignment = math.gcd(self.alignment, skipped)
+        return View(self.slot, (*shape,), (*strides,), self.dtype, alignment, self.offset + skipped)
 
     def memory_order(self) -> list[int]:
         """Return the axes from the outermost to the innermost in memory."""
@@ -77,29 +65,24 @@ class View(NamedTuple):
 
     def flat_rows(self) -> View:
         """Merge the leading axes where the strides allow, which saves a kernel divisions."""
-        return merged([self], keep=1)[0]
+        return View.merged([self], keep=1)[0]
 
-
-def merged(views: Sequence[View], keep: int = 0) -> list[View]:
-    """Merge the axes that all these views of one shape step through as one, but the last `keep`."""
-    full = views[0].shape
-    shape: list[int] = []
-    axes: list[int | None] = []
-    inner = -1
-    for axis in range(len(full) - keep):
-        size = full[axis]
-        if size == 1:
-            continue
-        if shape and all(view.strides[inner] == view.strides[axis] * size for view in views):
-            size *= shape.pop()
-            axes.pop()
-        shape.append(size)
-        axes.append(inner := axis)
-    shape = [*(shape or [1]), *full[len(full) - keep :]]
-    axes = [*(axes or [None]), *range(len(full) - keep, len(full))]
-    return [v.laid_out(shape, [0 if a is None else v.strides[a] for a in axes]) for v in views]
-
-
-def rows(view: View | None, shape: Sequence[int] | None = None) -> View | None:
-    """Return an optional operand for `Row::of`, after broadcasting it."""
-    return view and (view if shape is None else view.expand(shape)).flat_rows()
+    @staticmethod
+    def merged(views: Sequence[View], keep: int = 0) -> list[View]:
+        """Merge the axes that these views of one shape step through as one, but the last `keep`."""
+        full = views[0].shape
+        shape: list[int] = []
+        axes: list[int | None] = []
+        inner = -1
+        for axis in range(len(full) - keep):
+            size = full[axis]
+            if size == 1:
+                continue
+            if shape and all(view.strides[inner] == view.strides[axis] * size for view in views):
+                size *= shape.pop()
+                axes.pop()
+            shape.append(size)
+            axes.append(inner := axis)
+        shape = [*(shape or [1]), *full[len(full) - keep :]]
+        axes = [*(axes or [None]), *range(len(full) - keep, len(full))]
+        return [view.laid_out(shape, view.take(axes).strides) for view in views]

@@ -1,4 +1,4 @@
-"""The one struct that a device function takes.
+"""The one struct that a native kernel takes.
 
 A `NamedTuple` mirrors each struct, with its name and its fields. A `View` is a `TensorArg`, an
 `int` an `Index`, and `Annotated[Sequence[float], n]` an array.
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kitchen_cuda.runtime.view import View
+from kitchen.native.view import View
 
 RANK = 8
 

@@ -1,0 +1,1 @@
+"""What backends with native kernels share: views, parameter structs and lists of launches."""
