@@ -1,0 +1,189 @@
+"""The stand-in is a device that tests can trust: it shares memory, counts, and holds the limits."""
+
+import copy
+import ctypes
+import gc
+import subprocess
+import sys
+import weakref
+
+import pytest
+import torch
+
+import kitchen
+import kitchen.testing
+
+pytestmark = pytest.mark.stand_in
+
+
+def test_tensors_are_plain_and_lie_in_host_memory(npu):
+    x = torch.arange(6.0, device=npu).view(2, 3)
+    assert type(x) is torch.Tensor
+    assert x.device == torch.device("npu:0")
+    column = x[:, 1]
+    ctypes.c_float.from_address(column.data_ptr()).value = 9
+    assert x.tolist() == [[0, 9, 2], [3, 4, 5]]
+    assert column.untyped_storage().nbytes() == 24
+
+
+def test_memory_lives_as_long_as_its_last_view(npu):
+    x = torch.ones(8, device=npu)
+    host = weakref.ref(x.untyped_storage().host)
+    view = x[4:]
+    del x
+    gc.collect()
+    assert host() is not None
+    del view
+    gc.collect()
+    assert host() is None
+
+
+def test_copies_have_memory_of_their_own(npu):
+    original = torch.zeros(3)
+    x = original.to(npu)
+    copies = [x.cpu(), copy.deepcopy(x), x.clone()]
+    x += 1
+    assert [tensor.tolist() for tensor in (original, *copies)] == [[0, 0, 0]] * 4
+
+
+def test_devices_do_not_mix(npu):
+    with pytest.raises(RuntimeError, match="expected all tensors to be on npu:0"):
+        torch.ones(2, device=npu) + torch.ones(2)
+
+
+def test_a_stream_is_current_within_its_block(npu):
+    default, other = torch.npu.current_stream(npu), torch.npu.Stream()
+    with torch.npu.stream(other):
+        assert torch.npu.current_stream(npu).npu_stream == other.npu_stream != default.npu_stream
+    assert torch.npu.current_stream(npu) is default
+
+
+def test_autocast_lowers_products(npu):
+    x = torch.ones(2, 2, device=npu)
+    with torch.autocast("npu", torch.bfloat16):
+        assert ((x @ x.T).dtype, (x + x).dtype) == (torch.bfloat16, torch.float32)
+
+
+def test_a_child_process_has_the_device_once_it_imports_torch():
+    code = f"import sys; sys.path[:] = {sys.path}; import torch; torch.ones(1, device='npu')"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_launches_and_bytes_are_counted(npu, record):
+    x, row = torch.ones(4, 8, device=npu), torch.ones(8, device=npu)
+    with record() as seen:
+        total = x + row.expand(4, 8)
+        torch.empty_like(total.T[1:])
+        total[:, :2].half()
+    assert seen.launches == [("add", 160, 128, 32), ("copy_", 32, 16, 32)]
+    assert not seen.synchronisations
+
+
+def test_the_backward_thread_is_counted(npu, record):
+    loss = torch.ones(4, device=npu, requires_grad=True).sin().sum()
+    with record() as seen:
+        loss.backward()
+    assert "cos" in seen.names
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda x: x[0].item(),
+        lambda x: bool(x.any()),
+        lambda x: x[x > 0],
+        lambda x: torch.npu.synchronize(),
+        lambda x: torch.npu.current_stream().synchronize(),
+        torch.Tensor.tolist,
+        torch.Tensor.cpu,
+        torch.nonzero,
+    ],
+)
+def test_synchronisations_are_counted(npu, record, wait):
+    x = torch.ones(4, device=npu)
+    with record() as seen:
+        wait(x)
+    assert len(seen.synchronisations) == 1
+
+
+def rotary(x, table, mode="half"):
+    return "npu_rotary_mul", (x, table, table, mode)
+
+
+def attention(q, k, v=None, *more):
+    return "npu_fusion_attention", (q, k, v or k, q[1], "BNSD", *more)
+
+
+@pytest.mark.parametrize(
+    ("limit", "within", "past"),
+    [
+        (
+            "below 896",
+            rotary([1, 1, 1, 894], [1, 1, 1, 894]),
+            rotary([1, 1, 1, 896], [1, 1, 1, 896]),
+        ),
+        ("D even", rotary([1, 1, 1, 4], [1, 1, 1, 4]), rotary([1, 1, 1, 3], [1, 1, 1, 3])),
+        ("4 axes", rotary([1, 1, 1, 4], [1, 1, 1, 4]), rotary([1, 4], [1, 4])),
+        ("B and N", rotary([2, 999, 2, 2], [1, 1, 2, 2]), rotary([2, 1000, 2, 2], [1, 1, 2, 2])),
+        (
+            r"B \* N",
+            rotary([3, 333, 2, 2], [1, 1, 2, 2], "interleave"),
+            rotary([2, 500, 2, 2], [1, 1, 2, 2], "interleave"),
+        ),
+        (
+            "no table",
+            rotary([2, 3, 4, 2], [2, 1, 4, 2]),
+            rotary([2, 3, 4, 2], [2, 1, 4, 2], "interleave"),
+        ),
+        ("no table", rotary([2, 3, 4, 2], [2, 3, 1, 2]), rotary([2, 3, 4, 2], [1, 3, 4, 2])),
+        ("2 to 8", ("npu_rms_norm", ([1, 4], [4])), ("npu_rms_norm", ([4], [4]))),
+        ("last axes", ("npu_rms_norm", ([2, 4], [4])), ("npu_rms_norm", ([2, 4], [2]))),
+        ("even size", ("npu_swiglu", ([4],)), ("npu_swiglu", ([3],))),
+        ("0 to 8", ("npu_gelu", ([1] * 8,)), ("npu_gelu", ([1] * 9,))),
+        ("64 bytes", ("npu_swiglu_backward", ([8], [16])), ("npu_swiglu_backward", ([9], [18]))),
+        (
+            "768",
+            attention([1, 1, 1, 768], [1, 1, 1, 768]),
+            attention([1, 1, 1, 769], [1, 1, 1, 769]),
+        ),
+        ("256", attention([1, 256, 1, 2], [1, 1, 1, 2]), attention([1, 257, 1, 2], [1, 1, 1, 2])),
+        ("multiple", attention([1, 4, 1, 2], [1, 2, 1, 2]), attention([1, 3, 1, 2], [1, 2, 1, 2])),
+        (
+            "Dv",
+            attention([1, 1, 1, 2], [1, 1, 1, 2], [1, 1, 1, 1]),
+            attention([1, 1, 1, 2], [1, 1, 1, 2], [1, 1, 1, 3]),
+        ),
+    ],
+)
+def test_an_operator_raises_just_past_its_limit(npu, limit, within, past):
+    def call(name, arguments):
+        tensors = [torch.ones(a, device=npu) if isinstance(a, list) else a for a in arguments]
+        getattr(torch.ops.npu, name)(*tensors)
+
+    call(*within)
+    with pytest.raises(RuntimeError, match=f"outside the vendor's limits.*{limit}"):
+        call(*past)
+
+
+def test_attention_has_the_vendors_conventions(npu):
+    """The scale defaults to 1, True hides a key, and a mode without a mask does nothing."""
+    q, k, v = torch.randn(3, 1, 2, 5, 8)
+    hidden = torch.ones(5, 5, dtype=torch.bool).triu(1)
+    expected = torch.nn.functional.scaled_dot_product_attention
+
+    def found(**options):
+        inputs = (tensor.to(npu) for tensor in (q, k, v))
+        return torch.ops.npu.npu_fusion_attention(*inputs, 2, "BNSD", **options)[0].cpu()
+
+    torch.testing.assert_close(found(sparse_mode=3), expected(q, k, v, scale=1))
+    torch.testing.assert_close(
+        found(atten_mask=hidden.to(npu)), expected(q, k, v, ~hidden, scale=1)
+    )
+    with pytest.raises(RuntimeError, match="2048 by 2048"):
+        found(atten_mask=hidden.to(npu), sparse_mode=3)
+
+
+def test_the_kit_passes_for_pytorchs_own_operators(npu):
+    """This includes `opcheck`, a part of which PyTorch refuses on such a device."""
+    checks = ["memory", "gradients", "opcheck"]
+    kitchen.testing.check("torch", device=npu, ops=["silu"], checks=checks).assert_passed()
