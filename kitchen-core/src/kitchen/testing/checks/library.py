@@ -13,6 +13,11 @@ from kitchen.testing.checks.trial import Finding, Material, Trial, each
 from kitchen.testing.memory import FINITE, Memory
 from kitchen.testing.subject import Subject
 
+_TESTS = ("test_schema", "test_faketensor", "test_aot_dispatch_dynamic")
+# PyTorch's test of the autograd registration refuses any other device. That registration is the
+# core's, and the same for all.
+_AUTOGRAD_DEVICES = ("cpu", "cuda", "xpu")
+
 
 def _opcheck(case: Case, subject: Subject) -> Finding:
     problem, op = case.problem, case.problem.call.op
@@ -20,8 +25,10 @@ def _opcheck(case: Case, subject: Subject) -> Finding:
     for name in case.gradients:
         tensors[name].requires_grad_()
     ordered = [tensors.get(problem.names.get(p.name, "")) for p in op.signature.tensors]
+    arguments = (*ordered, *problem.call.scalars, modes.state.mode)
+    tests = _TESTS + ("test_autograd_registration",) * (subject.device.type in _AUTOGRAD_DEVICES)
     with torch.enable_grad(), trace() as records:
-        torch.library.opcheck(op.torch_op, (*ordered, *problem.call.scalars, modes.state.mode))
+        torch.library.opcheck(op.torch_op, arguments, test_utils=tests)
     return Finding(records)
 
 
