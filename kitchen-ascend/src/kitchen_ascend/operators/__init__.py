@@ -1,0 +1,23 @@
+"""Kernels that call the fused operators of torch_npu. docs/ascend-operators.md lists them.
+
+Nothing here imports torch_npu, so the table and its predicates work on any machine.
+"""
+
+from kitchen.backend import Kernel
+from kitchen_ascend.operators import activation, attention, norm, product, rope, vendor
+
+
+def table() -> list[Kernel]:
+    families = (activation, attention, norm, product, rope)
+    return [kernel for family in families for kernel in family.kernels()]
+
+
+def missing() -> list[str]:
+    """Name the operators, or the arguments of operators, that the loaded torch_npu lacks."""
+    lacks = (operator.lack() for operator in vendor.OPERATORS)
+    return list(dict.fromkeys(filter(None, lacks)))
+
+
+def clear_caches() -> None:
+    """Free the device memory that is kept between calls: attention's causal mask."""
+    attention.triangle.cache_clear()
