@@ -134,12 +134,15 @@ KITCHEN_INLINE Activation<V> silu(V x) {
   return times_sigmoid(x, -x, x);
 }
 
-// (1 + tanh(v)) / 2 is sigmoid(2v).
+// (1 + tanh(v)) / 2 is sigmoid(2v). This is -2v.
+template <class V>
+KITCHEN_INLINE V gelu_exponent(V x) {
+  return x * polynomial(x * x, -0x1.988454p0f, -0x1.2444f2p-4f);
+}
+
 template <class V>
 KITCHEN_INLINE Activation<V> gelu_tanh(V x) {
-  const V square = x * x;
-  return times_sigmoid(x, x * polynomial(square, -0x1.988454p0f, -0x1.2444f2p-4f),
-                       x * polynomial(square, 0x1.988454p0f, 0x1.b6676cp-3f));
+  return times_sigmoid(x, gelu_exponent(x), x * polynomial(x * x, 0x1.988454p0f, 0x1.b6676cp-3f));
 }
 
 template <class V>

@@ -243,6 +243,16 @@ def _decline_empty(call: Call) -> str | None:
 _FILLED = Predicate("no empty input", _decline_empty)
 
 
+def _decline_erf(call: Call) -> str | None:
+    outside = call.device.type == torch._C._get_privateuse1_backend_name()
+    if outside and call["approximate"] == "none":
+        return "on an outside device, PyTorch's operator may take the tanh form instead"
+    return None
+
+
+_TRUE_FORM = Predicate("on an outside device, only the tanh form", _decline_erf)
+
+
 def _decline_sdpa(call: Call) -> str | None:
     mask = call["attn_mask"]
     if mask is not None and mask.dtype not in (torch.bool, call["q"].dtype):
@@ -287,7 +297,7 @@ def kernels() -> list[Kernel]:
     return [
         Kernel(ops.layer_norm, layer_norm, accepts=alike),
         Kernel(ops.silu, silu, accepts=floats()),
-        Kernel(ops.gelu, gelu, accepts=floats()),
+        Kernel(ops.gelu, gelu, accepts=floats() & _TRUE_FORM),
         Kernel(ops.silu_backward, silu_backward, accepts=floats()),
         Kernel(ops.linear, linear, accepts=alike & _keeps_dtype("x")),
         Kernel(

@@ -69,7 +69,10 @@ class View(NamedTuple):
 
     @staticmethod
     def merged(views: Sequence[View], keep: int = 0) -> list[View]:
-        """Merge the axes that these views of one shape step through as one, but the last `keep`."""
+        """Merge the axes that all these views step through as one.
+
+        The last `keep` axes stay as they are. The others must have one shape in all the views.
+        """
         full = views[0].shape
         shape: list[int] = []
         axes: list[int | None] = []
@@ -83,6 +86,6 @@ class View(NamedTuple):
                 axes.pop()
             shape.append(size)
             axes.append(inner := axis)
-        shape = [*(shape or [1]), *full[len(full) - keep :]]
-        axes = [*(axes or [None]), *range(len(full) - keep, len(full))]
-        return [view.laid_out(shape, view.take(axes).strides) for view in views]
+        taken = [view.take([*(axes or [None]), *range(-keep, 0)]) for view in views]
+        leading = shape or [1]
+        return [v.laid_out((*leading, *v.shape[len(leading) :]), v.strides) for v in taken]

@@ -34,8 +34,15 @@ def _silu(x: Tensor) -> Tensor:
     return functional.silu(widen(x)).to(x.dtype)
 
 
+def _wide_gelu(x: Tensor, approximate: str) -> Tensor:
+    # PyTorch's operator may take the tanh form on an outside device, whatever it is asked for.
+    if approximate == "none" and x.device.type == torch._C._get_privateuse1_backend_name():
+        return 0.5 * x * torch.erfc(-x / math.sqrt(2))
+    return functional.gelu(x, approximate=approximate)
+
+
 def _gelu(x: Tensor, approximate: str) -> Tensor:
-    return functional.gelu(widen(x), approximate=approximate).to(x.dtype)
+    return _wide_gelu(widen(x), approximate).to(x.dtype)
 
 
 def _clamped(gate: Tensor, up: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
@@ -50,7 +57,7 @@ def _swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
 
 
 def _geglu(gate: Tensor, up: Tensor, approximate: str) -> Tensor:
-    return (functional.gelu(widen(gate), approximate=approximate) * widen(up)).to(gate.dtype)
+    return (_wide_gelu(widen(gate), approximate) * widen(up)).to(gate.dtype)
 
 
 def _add(a: Tensor, b: Tensor, alpha: float) -> Tensor:

@@ -1,0 +1,1 @@
+"""What runs the Ascend C kernels. It knows no op."""
