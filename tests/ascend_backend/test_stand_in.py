@@ -183,6 +183,15 @@ def test_attention_has_the_vendors_conventions(npu):
         found(atten_mask=hidden.to(npu), sparse_mode=3)
 
 
+def test_the_cores_backends_do_not_rely_on_the_devices_gelu(npu):
+    x = torch.linspace(-4, 4, 65)
+    expected = torch.nn.functional.gelu(x)
+    assert not torch.allclose(torch.nn.functional.gelu(x.to(npu)).cpu(), expected, atol=1e-5)
+    with kitchen.use("torch", "reference"):
+        torch.testing.assert_close(kitchen.gelu(x.to(npu)).cpu(), expected)
+        torch.testing.assert_close(kitchen.geglu(x.to(npu), x.to(npu)).cpu(), expected * x)
+
+
 def test_the_kit_passes_for_pytorchs_own_operators(npu):
     """This includes `opcheck`, a part of which PyTorch refuses on such a device."""
     checks = ["memory", "gradients", "opcheck"]

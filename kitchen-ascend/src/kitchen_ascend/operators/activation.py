@@ -6,7 +6,7 @@ Its gelu does not serve: on an NPU it takes the tanh form, whatever it is asked 
 import torch
 from torch import Tensor
 
-from kitchen.backend import Call, Kernel, Predicate, TensorMeta, floats, max_rank, ops, same_dtype
+from kitchen.backend import Call, Kernel, Predicate, TensorMeta, floats, ops, same_dtype
 from kitchen_ascend.operators import vendor
 from kitchen_ascend.operators.axes import MAX_RANK, Order, memory_order, order_of
 from kitchen_ascend.operators.routes import direct, staged
@@ -16,15 +16,22 @@ _ROW_BYTES = 64
 _Gradients = tuple[Tensor | None, Tensor | None]
 
 
+def _elementwise(operator: vendor.Operator, approximate: str, *tensors: Tensor) -> Tensor:
+    """Run an operator on tensors of any rank. The result lies like the last of them."""
+    order = order_of(tensors[-1], keep_last=False)
+    ordered = [order.apply(tensor) for tensor in tensors]
+    if ordered[0].ndim <= MAX_RANK:
+        return order.undo(operator(*ordered, approximate=approximate))
+    flat = operator(*(tensor.flatten() for tensor in ordered), approximate=approximate)
+    return order.undo(flat.view(ordered[0].shape))
+
+
 def gelu(x: Tensor, approximate: str) -> Tensor:
-    order = order_of(x, keep_last=False)
-    return order.undo(vendor.GELU(order.apply(x), approximate=approximate))
+    return _elementwise(vendor.GELU, approximate, x)
 
 
 def gelu_backward(grad: Tensor, x: Tensor, approximate: str) -> Tensor:
-    order = order_of(x, keep_last=False)
-    tensors = order.apply(grad), order.apply(x)
-    return order.undo(vendor.GELU_BACKWARD(*tensors, approximate=approximate))
+    return _elementwise(vendor.GELU_BACKWARD, approximate, grad, x)
 
 
 def geglu(gate: Tensor, up: Tensor, approximate: str) -> Tensor:
@@ -111,7 +118,6 @@ def _decline_gradients(call: Call) -> str | None:
 
 def kernels() -> list[Kernel]:
     alike = floats() & same_dtype()
-    shaped = alike & max_rank(rank=MAX_RANK)
     forward, backward = vendor.has(vendor.GELU), vendor.has(vendor.GELU_BACKWARD)
     gated = alike & vendor.has(vendor.SWIGLU, when=lambda call: call["limit"] is None)
     gated &= vendor.has(vendor.CLIPPED_SWIGLU, when=lambda call: call["limit"] is not None)
@@ -120,10 +126,10 @@ def kernels() -> list[Kernel]:
         "no limit; gate and up fill rows of a multiple of 64 bytes", _decline_gradients
     )
     return [
-        direct(ops.gelu, gelu, shaped & forward),
-        direct(ops.gelu_backward, gelu_backward, shaped & backward),
-        staged(ops.geglu, geglu, shaped & forward),
-        staged(ops.geglu_backward, geglu_backward, shaped & forward & backward),
+        direct(ops.gelu, gelu, alike & forward),
+        direct(ops.gelu_backward, gelu_backward, alike & backward),
+        staged(ops.geglu, geglu, alike & forward),
+        staged(ops.geglu_backward, geglu_backward, alike & forward & backward),
         direct(ops.swiglu, swiglu, gated & packed),
         staged(ops.swiglu, swiglu, gated),
         staged(

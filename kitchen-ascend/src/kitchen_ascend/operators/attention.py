@@ -76,9 +76,17 @@ def _masking(
     return _Masking({"atten_mask": hidden, "sparse_mode": _ANY_MASK}, ~seeing)
 
 
-def _without_padding(padding: Tensor | None, *tensors: Tensor) -> list[Tensor]:
-    """A padded key gets the weight 0, which would not hide a NaN."""
-    return [t if padding is None else t.where(padding[:, None, :, None], 0) for t in tensors]
+def _zeroed(kept: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """Put zeros where `kept` is False. A number in place of `zero` would cost a launch each."""
+    zero = tensors[0].new_zeros(())
+    return [tensor.where(kept, zero) for tensor in tensors]
+
+
+def _without_padding(layout: str, padding: Tensor | None, *tensors: Tensor) -> list[Tensor]:
+    """A padded key gets the weight 0, which would not hide a NaN. The tensors are in `layout`."""
+    if padding is None:
+        return list(tensors)
+    return _zeroed(*_as(layout, padding[:, None, :, None]), *tensors)
 
 
 def _layout(q: Tensor, k: Tensor) -> str:
@@ -111,15 +119,15 @@ def attention(
 ) -> tuple[Tensor, Tensor | None]:
     options, blind = _masking(q, k, key_padding_mask, attn_mask, causal, window)
     layout = _layout(q, k)
-    inputs = _as(layout, q, *_without_padding(key_padding_mask, k, v))
+    inputs = _as(layout, q) + _without_padding(layout, key_padding_mask, *_as(layout, k, v))
     results = vendor.ATTENTION(*inputs, q.shape[1], layout, scale=_scale(q, scale), **options)
-    (out,), largest, total = _as(layout, results[0]), results[1], results[2]
+    out, largest, total = results[:3]
     lse = total[..., 0].log().add_(largest[..., 0]) if return_lse else None
     if blind is not None:
-        out.masked_fill_(blind, 0)
+        out.masked_fill_(_as(layout, blind)[0], 0)
         if lse is not None:
             lse.masked_fill_(blind[..., 0], -math.inf)
-    return out, lse
+    return _as(layout, out)[0], lse
 
 
 def attention_backward(
@@ -144,13 +152,13 @@ def attention_backward(
     options, _ = _masking(q, k, key_padding_mask, attn_mask, causal, window)
     layout = _layout(q, k)
     # A query that has no key or no upstream gradient may hold NaN. Zeros take its place.
-    used = (grad != 0).any(-1, keepdim=True) & (lse != -math.inf)[..., None]
-    laid_used, *laid = _as(layout, used, q, grad, out)
-    queries, upstream, result = (tensor.where(laid_used, 0) for tensor in laid)
-    largest = lse[..., None].expand(*lse.shape, _STATISTIC_COPIES).where(used, 0)
+    queries, upstream, result, logarithm = _as(layout, q, grad, out, lse[..., None])
+    used = (upstream != 0).any(-1, keepdim=True) & (logarithm != -math.inf)
+    queries, upstream, result, logarithm = _zeroed(used, queries, upstream, result, logarithm)
+    largest = _as(layout, logarithm)[0].repeat(1, 1, 1, _STATISTIC_COPIES)
     gradients = vendor.ATTENTION_BACKWARD(
         queries,
-        *_as(layout, *_without_padding(key_padding_mask, k, v)),
+        *_without_padding(layout, key_padding_mask, *_as(layout, k, v)),
         upstream,
         q.shape[1],
         layout,
@@ -160,8 +168,8 @@ def attention_backward(
         scale_value=_scale(q, scale),
         **options,
     )
-    of_q, of_k, of_v = _as(layout, *gradients[:3])
-    return of_q, *_without_padding(key_padding_mask, of_k, of_v), None
+    of_keys = _without_padding(layout, key_padding_mask, *gradients[1:3])
+    return *_as(layout, gradients[0], *of_keys), None
 
 
 def _decline_sizes(call: Call) -> str | None:

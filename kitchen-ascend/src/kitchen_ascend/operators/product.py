@@ -1,12 +1,12 @@
-"""Products of fp16 or bf16 factors with an fp32 result, such as an LM head.
+"""Products of fp16 or bf16 factors that must leave the cube unit in fp32, such as an LM head.
 
-For all others, PyTorch's own operators reach the vendor's, so the `torch` backend serves them.
+In one dtype, PyTorch's own product is the vendor's, and the `torch` backend calls it.
 """
 
 import torch
 from torch import Tensor
 
-from kitchen.backend import Call, Kernel, Predicate, dtypes, floats, max_rank, ops, same_dtype
+from kitchen.backend import Call, Kernel, Predicate, floats, ops
 from kitchen_ascend.operators import vendor
 from kitchen_ascend.operators.routes import direct
 
@@ -24,11 +24,13 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None, parts: int
 ) -> Tensor:
     product = _times_matrix(x, weight.T)
-    return product if bias is None else product.add_(bias)
+    if bias is not None:
+        product.add_(bias)
+    return product.to(out_dtype or x.dtype)
 
 
 def linear_weight_backward(grad: Tensor, x: Tensor, out_dtype: torch.dtype) -> Tensor:
-    return _times_matrix(_rows(grad).T, _rows(x))
+    return _times_matrix(_rows(grad).T, _rows(x)).to(out_dtype)
 
 
 def gemm(
@@ -37,23 +39,34 @@ def gemm(
     product = _times_matrix(a, b)
     if alpha != 1:
         product.mul_(alpha)
-    return product if c is None or beta == 0 else product.add_(c, alpha=beta)
+    if c is not None and beta != 0:
+        product.add_(c, alpha=beta)
+    return product.to(out_dtype or a.dtype)
 
 
-def _wide_product(*factors: str) -> Predicate:
+def _mixed_product(left: str, right: str) -> Predicate:
     def decline(call: Call) -> str | None:
-        if call["out_dtype"] != torch.float32:
-            return "out_dtype is not fp32, and mm.dtype only widens"
-        return next((f"{name} is empty" for name in factors if not call[name].numel), None)
+        if len({meta.dtype for meta in (*call.tensors, *call.outputs) if meta}) == 1:
+            return (
+                "all is in one dtype, and for that the `torch` backend calls the vendor's product"
+            )
+        if call[left].dtype != call[right].dtype or call[left].dtype == torch.float32:
+            return "mm.dtype takes two fp16 or two bf16 factors"
+        return next((f"{name} is empty" for name in (left, right) if not call[name].numel), None)
 
-    halves = dtypes(*factors, among=(torch.float16, torch.bfloat16)) & same_dtype(*factors)
-    wide = Predicate("an fp32 result; no empty factor", decline, factors)
-    return wide & halves & floats() & vendor.has(vendor.WIDE_PRODUCT)
+    description = "two fp16 or two bf16 factors, with a result or an addend in another dtype"
+    return (
+        floats() & Predicate(description, decline, (left, right)) & vendor.has(vendor.WIDE_PRODUCT)
+    )
+
+
+def _decline_batch(call: Call) -> str | None:
+    return None if call["b"].ndim == 2 else "mm.dtype takes one matrix b, not a batch of them"
 
 
 def kernels() -> list[Kernel]:
     return [
-        direct(ops.linear, linear, _wide_product("x", "weight")),
-        direct(ops.linear_weight_backward, linear_weight_backward, _wide_product("grad", "x")),
-        direct(ops.gemm, gemm, _wide_product("a", "b") & max_rank("b", rank=2)),
+        direct(ops.linear, linear, _mixed_product("x", "weight")),
+        direct(ops.linear_weight_backward, linear_weight_backward, _mixed_product("grad", "x")),
+        direct(ops.gemm, gemm, _mixed_product("a", "b") & Predicate("b: a matrix", _decline_batch)),
     ]
