@@ -38,7 +38,7 @@ ROWS = Kernel(
 LEFTOVERS = Kernel(
     """auto t = Scratch<TPosition::VECOUT>(pipe, 32);
     DataCopyPad(out[8 * GetBlockIdx()], t, {1, 32, 0, 0, 0});
-    Order<HardEvent::MTE3_V>();
+    SetAndWait<HardEvent::MTE3_V>();
     Duplicate(t, 1.0f, 8);""",
     "empty vector",
     blocks=2,
@@ -46,7 +46,9 @@ LEFTOVERS = Kernel(
 TRAP = Kernel("Trap();", "empty vector", blocks=3)
 COUNTED = Kernel("Add(z, x, y, 130); Abs(z[256], x, 8, 4, {}); in.GetValue(0);")
 PRODUCTS = {
-    (dtype, out, transposed): Kernel(f"Product<{types}, {int(transposed)}>(given);", "whole cube")
+    (dtype, out, transposed): Kernel(
+        f"CubeProduct<{types}, {int(transposed)}>(given);", "whole cube"
+    )
     for dtype, out, transposed, types in [
         (torch.float16, torch.float32, True, "half, float"),
         (torch.bfloat16, torch.float32, False, "bfloat16_t, float"),

@@ -30,7 +30,7 @@ __aicore__ inline LocalTensor<T> As(const LocalTensor<float>& tensor) {
 }
 
 template <HardEvent event>
-__aicore__ inline void Order() {
+__aicore__ inline void SetAndWait() {
   const event_t id = static_cast<event_t>(GetTPipePtr()->FetchEventID(event));
   SetFlag<event>(id);
   WaitFlag<event>(id);

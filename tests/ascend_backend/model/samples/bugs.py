@@ -42,7 +42,8 @@ plant("Add: the source is out of bounds", "Add(z, x[8], y, 2040 + bug);")
 plant("Duplicate: the target is out of bounds", "Duplicate(z, 1.0f, 64, 32, 1, 8 + bug);")
 plant("Mul: the source is out", f"Mul(z, x, y, 64, 1, {{1, {byte('36 + bug')}, 1, 8, 8, 8}});")
 plant(
-    "GetValue: the source is out of bounds", "Order<HardEvent::MTE2_S>(); x.GetValue(2047 + bug);"
+    "GetValue: the source is out of bounds",
+    "SetAndWait<HardEvent::MTE2_S>(); x.GetValue(2047 + bug);",
 )
 plant("Brcb: the target is out of bounds", "Brcb(z, x, 32 + bug, {1, 8});")
 plant("WholeReduceMax.* not 8-byte aligned", "WholeReduceMax(z[2 - bug], x, 64, 1, 1, 1, 8);")
@@ -226,7 +227,7 @@ for hazard, earlier, event, later in [
     ("write after read", "Abs(z, t, 8);", "V_S", "CreateVecIndex(t, 0.0f, 64);"),
     ("read after write", STORE, "MTE3_MTE2", f"DataCopyPad(t[8], out[2055], {BLOCK}, {{}});"),
 ]:
-    order = unless_bug(f"Order<HardEvent::{event}>()")
+    order = unless_bug(f"SetAndWait<HardEvent::{event}>()")
     plant(f"{hazard}.* no {event} synchronisation", f"{SPARE} {earlier} {order} {later}")
 for hazard, earlier, pipe, later in [
     ("read after write", "Abs(t, x, 8);", "V", "Abs(z, t, 8);"),
@@ -250,12 +251,12 @@ plant(
 )
 plant(
     "no MTE2_MTE3",  # Order passes along a chain of flags.
-    f"""{SPARE} {LOAD} {unless_bug("Order<HardEvent::MTE2_V>()")}
-    Order<HardEvent::V_MTE3>(); {STORE}""",
+    f"""{SPARE} {LOAD} {unless_bug("SetAndWait<HardEvent::MTE2_V>()")}
+    SetAndWait<HardEvent::V_MTE3>(); {STORE}""",
 )
 plant(
     "no MTE2_V",  # Nothing is issued while the scalar pipe waits.
-    f"{SPARE} {LOAD} {unless_bug('Order<HardEvent::MTE2_S>()')} Abs(z, t, 8);",
+    f"{SPARE} {LOAD} {unless_bug('SetAndWait<HardEvent::MTE2_S>()')} Abs(z, t, 8);",
 )
 plant(
     "no MTE2_V",  # This queue orders the two copies, and not the vector pipe.
@@ -300,7 +301,7 @@ MMAD = "Mmad(c, a, b, {16, 16, 16, 0, false, true});"
 FIXPIPE = "Fixpipe(out, c, {16, 16, 16, 16, false});"
 plant("needs a vector core", "if (bug) { Abs(c, c, 8); }", "cube")
 plant("needs a vector core", "if (bug) { Scratch<TPosition::VECIN>(pipe, 32); }", "cube")
-plant("needs a vector core", "if (bug) { Order<HardEvent::MTE2_V>(); }", "cube")
+plant("needs a vector core", "if (bug) { SetAndWait<HardEvent::MTE2_V>(); }", "cube")
 plant("needs a cube core", "if (bug) { Mmad(z, x, y, {16, 16, 16, 0, false, true}); }")
 plant("needs a cube core", "if (bug) { Scratch<TPosition::A1>(pipe, 32); }")
 for earlier, event, later in [
@@ -310,7 +311,11 @@ for earlier, event, later in [
     (MMAD, "M_FIX", FIXPIPE),
     (FIXPIPE, "FIX_M", MMAD),
 ]:
-    plant(f"no {event}", f"{earlier} {unless_bug(f'Order<HardEvent::{event}>()')} {later}", "cube")
+    plant(
+        f"no {event}",
+        f"{earlier} {unless_bug(f'SetAndWait<HardEvent::{event}>()')} {later}",
+        "cube",
+    )
 plant(
     "no PipeBarrier<PIPE_M>",
     f"""const MmadParams shape{{16, {short("bug ? 144 : 160")}, 16, 0, false, false}};

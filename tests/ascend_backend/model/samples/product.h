@@ -4,7 +4,7 @@
 #include "bench.h"
 
 template <typename T, typename Out, bool kTransposed>
-__aicore__ inline void Product(const Arguments& given) {
+__aicore__ inline void CubeProduct(const Arguments& given) {
   constexpr uint16_t kDepth = 32;
   constexpr uint16_t kLine = 32 / sizeof(T);
   constexpr uint16_t kFractal = 16 * kLine;

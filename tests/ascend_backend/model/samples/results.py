@@ -174,7 +174,8 @@ expect(
 expect("Brcb(r, p, 3, {1, 8});", lambda x, y: x[:24].repeat(8))
 expect("Brcb(r, p, 3, {0, 8});", lambda x, y: x[:24].repeat(16), "half")
 expect(
-    """auto offsets = As<int32_t>(y); Order<HardEvent::MTE2_S>(); CreateVecIndex(offsets, 0, 100);
+    """auto offsets = As<int32_t>(y); SetAndWait<HardEvent::MTE2_S>();
+    CreateVecIndex(offsets, 0, 100);
     PipeBarrier<PIPE_V>(); Muls(offsets, offsets, 6, 100); PipeBarrier<PIPE_V>();
     Gather(r, p, As<uint32_t>(y), 2, 100);""",
     lambda x, y: x[1:301:3],
@@ -223,13 +224,13 @@ for shape, padding, formula in [
     ("1, 12, 0, 0", "false, 2, 1, 9.0f", lambda x, y: joined(undefined(2), x[:3])),
 ]:
     expect(
-        f"DataCopyPad(r, in, {{{shape}, 0}}, {{{padding}}}); Order<HardEvent::MTE2_MTE3>();",
+        f"DataCopyPad(r, in, {{{shape}, 0}}, {{{padding}}}); SetAndWait<HardEvent::MTE2_MTE3>();",
         formula,
     )
 expect("DataCopy(r, p, {2, 1, 2, 1});", lambda x, y: joined(x[:8], undefined(8), x[24:32]))
 expect(
     """r.SetValue(0, ScalarGetSFFValue<1>(40)); r.SetValue(1, ScalarGetSFFValue<0>(UINT64_MAX));
     r.SetValue(2, ScalarGetCountOfValue<0>(40)); r.SetValue(3, in.GetValue(5));
-    r.SetValue(4, r.GetValue(0)); Order<HardEvent::S_MTE3>();""",
+    r.SetValue(4, r.GetValue(0)); SetAndWait<HardEvent::S_MTE3>();""",
     lambda x, y: joined([3, -1, 62, x[5], 3]),
 )

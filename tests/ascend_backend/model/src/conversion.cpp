@@ -1,4 +1,5 @@
-// Cast. Integers saturate and take 0 for NaN. Floats overflow to infinity, as IEEE 754 has it.
+// Cast. Integers saturate and take 0 for NaN. Floats overflow to infinity, as in the chip's INF_NAN
+// mode. Its other mode, in which they saturate too, is not modelled.
 #include <algorithm>
 
 #include "vector_unit.h"

@@ -1,5 +1,8 @@
 #include <algorithm>
 #include <cstring>
+#ifdef __FMA__
+#include <immintrin.h>
+#endif
 
 #include "fractals.h"
 #include "numbers.h"
@@ -16,27 +19,30 @@ constexpr int64_t kMostElements = 64 * 1024 / 2;
 alignas(64) float left_rows[kMostElements + 4 * 4096];
 alignas(64) float right_panels[kMostElements];
 
+// Unpacks whole lines, so rows and panels are `depth` long: k, rounded up to a line.
 template <typename T>
-void Unpack(const T* left, const T* right, int64_t m, int64_t n, int64_t k) {
+void Unpack(const T* __restrict left, const T* __restrict right, int64_t m, int64_t panels,
+            int64_t depth) {
   constexpr int64_t kLine = kBlock / sizeof(T);
-  const int64_t lines = CeilDiv(k, kLine);
-  const int64_t panels = CeilDiv(n, kSide);
+  const int64_t lines = depth / kLine;
   for (int64_t line = 0; line < lines; ++line) {
-    const int64_t start = line * kLine;
-    const int64_t length = std::min(kLine, k - start);
     for (int64_t row = 0; row < m; ++row) {
       // With one row the instruction becomes a GEMV, which reads that row as a plain vector.
       const int64_t at = m == 1 ? line : (row / kSide * lines + line) * kSide + row % kSide;
-      for (int64_t lane = 0; lane < length; ++lane) {
-        left_rows[row * k + start + lane] = Widen(left[at * kLine + lane]);
+      for (int64_t lane = 0; lane < kLine; ++lane) {
+        left_rows[row * depth + line * kLine + lane] = Widen(left[at * kLine + lane]);
       }
     }
     for (int64_t panel = 0; panel < panels; ++panel) {
-      const T* fractal = right + (line * panels + panel) * kSide * kLine;
-      float* out = right_panels + (panel * k + start) * kSide;
-      for (int64_t lane = 0; lane < length; ++lane) {
+      float fractal[kSide * kLine];
+      for (int64_t index = 0; index < kSide * kLine; ++index) {
+        fractal[index] = Widen(right[(line * panels + panel) * kSide * kLine + index]);
+      }
+      float* out = right_panels + (panel * depth + line * kLine) * kSide;
+      for (int64_t lane = 0; lane < kLine; ++lane) {
+#pragma GCC unroll 16
         for (int64_t column = 0; column < kSide; ++column) {
-          out[lane * kSide + column] = Widen(fractal[column * kLine + lane]);
+          out[lane * kSide + column] = fractal[column * kLine + lane];
         }
       }
     }
@@ -48,20 +54,31 @@ void Unpack(const T* left, const T* right, int64_t m, int64_t n, int64_t k) {
 // how a kernel cuts k, and on nothing else.
 constexpr int kRowsAtOnce = 4;
 
-void SumProducts(const float* rows, const float* panel, int64_t k, float (*result)[kSide]) {
-  float sums[kRowsAtOnce][kSide] = {};
+// Written with the compiler's vectors, which it keeps in registers as it does not arrays.
+using Octet [[gnu::vector_size(32), gnu::aligned(4)]] = float;
+
+[[gnu::noinline]] void SumProducts(const float* rows, int64_t depth, const float* panel, int64_t k,
+                                   float (*result)[kSide]) {
+  constexpr int kOctets = kRowsAtOnce * 2;
+  Octet sums[kOctets] = {};
   for (int64_t index = 0; index < k; ++index) {
-#pragma GCC unroll 4
-    for (int row = 0; row < kRowsAtOnce; ++row) {
-      const float factor = rows[row * k + index];
-#pragma GCC unroll 2
-      for (int column = 0; column < kSide; ++column) {
-        sums[row][column] =
-            __builtin_fmaf(factor, panel[index * kSide + column], sums[row][column]);
+#pragma GCC unroll 8
+    for (int octet = 0; octet < kOctets; ++octet) {
+      const float factor = rows[octet / 2 * depth + index];
+      const float* columns = panel + index * kSide + octet % 2 * 8;
+#ifdef __FMA__
+      sums[octet] = _mm256_fmadd_ps(_mm256_set1_ps(factor), _mm256_loadu_ps(columns), sums[octet]);
+#else
+      for (int lane = 0; lane < 8; ++lane) {
+        sums[octet][lane] = __builtin_fmaf(factor, columns[lane], sums[octet][lane]);
       }
+#endif
     }
   }
-  std::memcpy(result, sums, sizeof(sums));
+#pragma GCC unroll 8
+  for (int octet = 0; octet < kOctets; ++octet) {
+    reinterpret_cast<Octet*>(result)[octet] = sums[octet];
+  }
 }
 
 }  // namespace
@@ -85,6 +102,7 @@ void Multiply(const Local& product, const Local& left, const Local& right, Type 
   const int64_t bands = CeilDiv(m, kSide);
   const int64_t panels = CeilDiv(n, kSide);
   const int64_t lines = CeilDiv(k * SizeOf(type), kBlock);
+  const int64_t depth = lines * kBlock / SizeOf(type);
   const Blocks of_left{m == 1 ? lines : bands * lines * kSide};
   const Blocks of_right{lines * panels * kSide};
   const Blocks of_product{bands * panels * kSide * kProductRowBytes / kBlock};
@@ -93,7 +111,7 @@ void Multiply(const Local& product, const Local& left, const Local& right, Type 
   uint8_t* c = instruction.In(Memory::kL0C).Write(product, of_product, kSide * kProductRowBytes);
   Dispatch<float, Half, Bfloat16>(type, [&](auto sample) {
     using T = decltype(sample);
-    Unpack(reinterpret_cast<const T*>(a), reinterpret_cast<const T*>(b), m, n, k);
+    Unpack(reinterpret_cast<const T*>(a), reinterpret_cast<const T*>(b), m, panels, depth);
   });
   const bool from_zero = shape.cmatrixInitVal;
   for (int64_t panel = 0; panel < panels; ++panel) {
@@ -102,7 +120,7 @@ void Multiply(const Local& product, const Local& left, const Local& right, Type 
     float sums[kRowsAtOnce][kSide];
     for (int64_t row = 0; row < m; ++row) {
       if (row % kRowsAtOnce == 0) {
-        SumProducts(left_rows + row * k, right_panels + panel * k * kSide, k, sums);
+        SumProducts(left_rows + row * depth, depth, right_panels + panel * depth * kSide, k, sums);
       }
       for (int64_t column = 0; column < kSide; ++column) {
         const float before = out[row][column];

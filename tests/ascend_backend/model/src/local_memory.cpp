@@ -52,6 +52,7 @@ Memory MemoryOf(TPosition position) {
 
 // Joins runs that touch, which leaves a single run for dense and for broadcast operands.
 Blocks Joined(Blocks blocks) {
+#pragma GCC unroll 2
   for (int axis = 0; axis < 2; ++axis) {
     if (blocks.count == 1 || blocks.pitch <= blocks.length) {
       const int64_t length = blocks.length + (blocks.count - 1) * blocks.pitch;
@@ -63,6 +64,9 @@ Blocks Joined(Blocks blocks) {
 
 template <typename Visit>
 void ForEachRun(int64_t first, const Blocks blocks, Visit visit) {
+  if (blocks.count * blocks.outer_count == 1) {
+    return visit(first, blocks.length);
+  }
   for (int64_t outer = 0; outer < blocks.outer_count; ++outer) {
     for (int64_t inner = 0; inner < blocks.count; ++inner) {
       visit(first + outer * blocks.outer_pitch + inner * blocks.pitch, blocks.length);
@@ -136,7 +140,8 @@ void DropBuffers() {
 
 void ForgetLocalAccesses() { std::memset(marks, 0, sizeof(marks)); }
 
-uint8_t* Instruction::Use(const Local& place, Blocks blocks, int64_t alignment, bool writes) {
+uint8_t* Instruction::Use(const Local& place, const Blocks& blocks, int64_t alignment,
+                          bool writes) {
   Buffer& buffer = BufferOf(name, place.buffer);
   const char* role = writes ? "target" : "source";
   const int64_t address = buffer.start + place.offset;

@@ -82,7 +82,7 @@ class Instruction {
     bool writes;
   };
 
-  uint8_t* Use(const Local& place, Blocks blocks, int64_t alignment, bool writes);
+  uint8_t* Use(const Local& place, const Blocks& blocks, int64_t alignment, bool writes);
   void CheckOrder(const Access& access, bool against_writes) const;
 
   Memory memory_;

@@ -29,9 +29,9 @@ Splat::Splat(const void* scalar, Type type) {
 
 VectorInstruction::VectorInstruction(const char* name, const Extent& extent, int widest)
     : Instruction(name, PIPE_V),
+      extent(extent),
       lanes(kRepeatBytes >> __builtin_ctz(widest)),
       repeats(CheckedRepeats(name, extent, lanes)),
-      extent_(extent),
       mask_(extent.counted ? lanes : extent.elements),
       last_mask_(extent.counted ? extent.elements - (repeats - 1) * lanes : extent.elements) {
   ++core.counts.vector_instructions;
@@ -39,12 +39,12 @@ VectorInstruction::VectorInstruction(const char* name, const Extent& extent, int
 }
 
 int64_t VectorInstruction::RepeatStride(const Operand& operand) const {
-  return extent_.counted ? lanes * SizeOf(operand.type) / kBlock : operand.repeat_stride;
+  return extent.counted ? lanes * SizeOf(operand.type) / kBlock : operand.repeat_stride;
 }
 
 Blocks VectorInstruction::BlocksOf(const Operand& operand) const {
-  const int64_t blocks = CeilDiv(extent_.elements * SizeOf(operand.type), kBlock);
-  if (extent_.counted) {
+  const int64_t blocks = CeilDiv(extent.elements * SizeOf(operand.type), kBlock);
+  if (extent.counted) {
     return {blocks};
   }
   if (repeats == 0) {
@@ -59,6 +59,7 @@ Cursor VectorInstruction::CursorOf(const Operand& operand, const uint8_t* first)
   cursor.pitch = RepeatStride(operand) * kBlock;
   const uint64_t step_bytes = lanes / kSteps * SizeOf(operand.type);
   const uint64_t block_pitch = operand.block_stride * kBlock;
+#pragma GCC unroll 8
   for (int step = 0; step < kSteps; ++step) {
     const uint64_t dense = step * step_bytes;
     cursor.steps[step] = dense / kBlock * block_pitch + dense % kBlock;
@@ -66,11 +67,11 @@ Cursor VectorInstruction::CursorOf(const Operand& operand, const uint8_t* first)
   return cursor;
 }
 
-Cursor VectorInstruction::Read(const Operand& operand) {
+[[gnu::flatten]] Cursor VectorInstruction::Read(const Operand& operand) {
   return CursorOf(operand, Read(operand.place, BlocksOf(operand)));
 }
 
-Cursor VectorInstruction::Write(const Operand& operand) {
+[[gnu::flatten]] Cursor VectorInstruction::Write(const Operand& operand) {
   return CursorOf(operand, Write(operand.place, BlocksOf(operand)));
 }
 

@@ -49,6 +49,7 @@ class VectorInstruction : public Instruction {
 
   int64_t LanesOf(int64_t repeat) const { return repeat + 1 < repeats ? mask_ : last_mask_; }
 
+  const Extent extent;
   const int64_t lanes;  // Of a whole repeat.
   const int64_t repeats;
 
@@ -56,7 +57,6 @@ class VectorInstruction : public Instruction {
   Cursor CursorOf(const Operand& operand, const uint8_t* first) const;
   int64_t RepeatStride(const Operand& operand) const;
 
-  const Extent extent_;
   const int64_t mask_;
   const int64_t last_mask_;
 };
@@ -80,20 +80,37 @@ template <int kLanes, typename Visit>
 
 // target = formula(first, second, target), in each active lane.
 template <typename Out, typename In, typename Formula>
-[[gnu::flatten]] void Map(const VectorInstruction& instruction, const Cursor target,
-                          const Cursor first, const Cursor second, Formula formula) {
+[[gnu::flatten]] void Map(const VectorInstruction& instruction, const Cursor& target,
+                          const Cursor& first, const Cursor& second, Formula formula) {
   constexpr int kLanes = kBlock / (sizeof(Out) > sizeof(In) ? sizeof(Out) : sizeof(In));
-  ForEachStep<kLanes>(instruction, [&](int64_t repeat, int step, auto active) {
-    Out* out = target.At<Out>(repeat, step);
-    const In* left = first.At<In>(repeat, step);
-    const In* right = second.At<In>(repeat, step);
-    const int lanes = active;
-    // CheckOverlap has ruled out any overlap but that of a lane with itself.
+  const auto apply = [=](Out* out, const In* left, const In* right, int lanes) {
+  // CheckOverlap has ruled out any overlap but that of a lane with itself.
 #pragma GCC ivdep
 #pragma GCC unroll 1
     for (int lane = 0; lane < lanes; ++lane) {
       out[lane] = formula(left[lane], right[lane], out[lane]);
     }
+  };
+  if (instruction.extent.counted) {
+    // Tensors are dense here, and a scalar stays where it is.
+    const int64_t count = instruction.extent.elements;
+    const int64_t first_step = first.steps[1] / sizeof(In);
+    const int64_t second_step = second.steps[1] / sizeof(In);
+    Out* out = target.At<Out>(0, 0);
+    const In* left = first.At<In>(0, 0);
+    const In* right = second.At<In>(0, 0);
+    for (int64_t steps = count / kLanes; steps > 0; --steps) {
+      apply(out, left, right, kLanes);
+      out += kLanes;
+      left += first_step;
+      right += second_step;
+    }
+    apply(out, left, right, count % kLanes);
+    return;
+  }
+  ForEachStep<kLanes>(instruction, [=](int64_t repeat, int step, auto lanes) {
+    apply(target.At<Out>(repeat, step), first.At<In>(repeat, step), second.At<In>(repeat, step),
+          lanes);
   });
 }
 

@@ -56,9 +56,10 @@ constexpr bool kConvertible =
 }  // namespace ascend_model
 
 // Each macro declares the count form and the mask form of an instruction, for the types listed.
-#define ASCEND_MODEL_TAKES(Name, ...)                                             \
-  static_assert(ascend_model::kOneOf<T, __VA_ARGS__>, #Name " on Atlas A2 takes " \
-                                                            "only " #__VA_ARGS__)
+#define ASCEND_MODEL_TAKES(Name, ...)                       \
+  static_assert(ascend_model::kOneOf<T, __VA_ARGS__>, #Name \
+                " on Atlas A2 takes "                       \
+                "only " #__VA_ARGS__)
 
 #define ASCEND_MODEL_BINARY(Name, operation, ...)                                                 \
   template <typename T>                                                                           \
