@@ -4,10 +4,10 @@
 PYTHON ?= python3
 TOX := .venv/bin/tox
 
-.PHONY: help env demo test test-all format clean
+.PHONY: help env demo test test-all ascend-report format clean
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
 
 $(TOX):
 	$(PYTHON) -m venv .venv
@@ -21,13 +21,16 @@ demo: env ## Run a language model through Kitchen, and time the kernels
 	@.tox/cpu/bin/kitchen demo
 
 test: $(TOX) ## Run every check that needs no further tool
-	@$(TOX) run; status=$$?; \
+	@$(TOX) run-parallel --parallel-no-spinner; status=$$?; \
 	echo "Left out, for make test-all:" $$($(TOX) list --no-desc -m extended); \
-	echo "Left out, for a machine with a GPU: cuda"; \
+	echo "Left out, for a machine with a GPU or an NPU: cuda ascend"; \
 	exit $$status
 
 test-all: $(TOX) ## Also run the slow checks, and those that need qemu, sanitizers or hipRTC
-	$(TOX) run -e ALL --skip-env '^cuda$$'
+	$(TOX) run-parallel --parallel-no-spinner -e ALL --skip-env '^(cuda|ascend)$$'
+
+ascend-report: $(TOX) ## On an Ascend NPU: run every check and the benchmark, into ascend-report.txt
+	{ $(TOX) run -e ascend --discover $$(command -v $(PYTHON)) 2>&1; } | tee ascend-report.txt
 
 format: $(TOX) ## Format the Python and the C++
 	$(TOX) run -e lint --notest

@@ -32,6 +32,18 @@ constexpr float kRounder = 0x1.8p23f;
 // The same, with fp32's exponent bias added.
 constexpr float kBiasedRounder = kRounder + 127.0f;
 
+// x - n * c for an integer n, where the two nearly cancel. A vector type whose `fused` may round
+// twice overloads these: the first has |n| <= 2^7, and the second |n| < 2^21.
+template <class V>
+KITCHEN_INLINE V less_small_multiple(V x, V n, float c) {
+  return fused(n, V(-c), x);
+}
+
+template <class V>
+KITCHEN_INLINE V less_multiple(V x, V n, float c) {
+  return fused(n, V(-c), x);
+}
+
 // c0 + x * (c1 + x * (...)), by Horner's rule.
 template <class V, class... Rest>
 KITCHEN_INLINE V polynomial([[maybe_unused]] V x, float c0, Rest... rest) {
@@ -48,7 +60,7 @@ KITCHEN_INLINE V exp(V x) {
   x = greater(V(-88.0f), lesser(V(89.0f), x));
   const V rounded = fused(x, V(0x1.715476p0f), V(kBiasedRounder));
   const V n = rounded - V(kBiasedRounder);
-  const V r = fused(n, V(0x1.05c61p-29f), fused(n, V(-0x1.62e43p-1f), x));
+  const V r = fused(n, V(0x1.05c61p-29f), less_small_multiple(x, n, kLn2));
   const V p = polynomial(r, 1.0f, 1.0f, 0x1.fffffcp-2f, 0x1.555492p-3f, 0x1.5558b6p-5f,
                          0x1.1239a6p-7f, 0x1.6a47a2p-10f);
   return p * low_bits_as_exponent(rounded);
@@ -181,7 +193,7 @@ constexpr float kSmallAngle = 0x1p21f;
 template <class V>
 KITCHEN_INLINE SineCosine<V> sincos_small(V x) {
   const V n = fused(x, V(0x1.45f306p-1f), V(kRounder)) - V(kRounder);
-  const V coarse = fused(n, V(-0x1.921fb6p0f), x);
+  const V coarse = less_multiple(x, n, 0x1.921fb6p0f);
   return sincos_reduced(n, fused(n, V(0x1.ee59dap-50f), fused(n, V(0x1.777a5cp-25f), coarse)));
 }
 

@@ -107,3 +107,22 @@ def npu():
 def record():
     """`with record() as seen:` counts launches, bytes and synchronisations on the stand-in."""
     return importlib.import_module("torch_npu.recording").record
+
+
+@pytest.fixture(scope="session")
+def emulated():
+    """The module of the emulator for Ascend C, with all kernels built."""
+    module = importlib.import_module("ascend_backend.emulator")
+    module.build_everything()
+    return module
+
+
+@pytest.fixture
+def ascend_c(request):
+    """Make `ascend.c` usable, and return whether it is emulated, as on the stand-in it must be."""
+    if wants_real_npu(request.config):
+        yield False
+        return
+    emulator = request.getfixturevalue("emulated").Emulator(vector_cores=5, cube_cores=3)
+    with emulator.in_place_of_the_npu():
+        yield True

@@ -7,14 +7,15 @@ import dataclasses
 import functools
 import os
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
 import kitchen
 from ascend_backend.model import build
 from kitchen import backend
-from kitchen_ascend import kernels
-from kitchen_ascend.runtime import arenas, function
+from kitchen_ascend import kernels, plugin
+from kitchen_ascend.runtime import arenas, function, npu
 
 NAME = "emulated"
 
@@ -117,6 +118,21 @@ class Emulator:
             yield self
         finally:
             backend.unregister(NAME)
+
+    @contextlib.contextmanager
+    def in_place_of_the_npu(self):
+        """Let the installed backend launch its Ascend C kernels here."""
+
+        def load_again():
+            backend.unregister("ascend")
+            backend.register(plugin, "ascend")
+
+        try:
+            with mock.patch.multiple(npu, of=lambda device: self, obstacle=lambda: None):
+                load_again()
+                yield self
+        finally:
+            load_again()
 
     @contextlib.contextmanager
     def used(self, device_type="cpu"):

@@ -11,7 +11,7 @@ from ascend_backend.model import build
 from ascend_backend.model.samples.bugs import BUGS
 from ascend_backend.model.samples.kernels import BYTES, HEADERS, Kernel, Library
 from ascend_backend.model.samples.results import RESULTS, undefined
-from cuda_backend import sanitized
+from devices import sanitized
 
 MODES = ("RINT", "FLOOR", "CEIL", "ROUND", "TRUNC")
 CASTS = {

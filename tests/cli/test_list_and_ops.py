@@ -45,7 +45,8 @@ def test_ops_shows_guarantees_and_limits(command, add_backend):
         Kernel(ops.gelu, ops.gelu.reference, guarantee=INVARIANT, name="table"),
     )
     table = command("ops", "silu", "gelu", "swiglu", "--backend", "fast,reference")
-    assert table.line("activation") == "activation gelu table: invariant yes"
+    assert table.line("ACTIVATION") == "ACTIVATION"
+    assert table.line("gelu") == "gelu table: invariant yes"
     assert table.line("silu") == "silu portable yes"
     assert table.line("swiglu") == "swiglu - yes"
     limits = command("ops", "silu", "--limits")
@@ -66,3 +67,10 @@ def test_ops_shows_guarantees_and_limits(command, add_backend):
 def test_ops_takes_a_family_or_a_function(command):
     listed = command("ops", "positions", "apply_rope1_", "--json").json["ops"]
     assert {op["name"] for op in listed} == {"rotary_tables", "varlen_positions", "rope_"}
+
+
+def test_a_device_that_needs_a_vendors_library_says_what_is_missing(command, add_backend):
+    add_backend("absent", devices=("tpu",), probe=lambda: "torch_tpu is not installed")
+    outcome = command("explain", "silu", "fp32[4]", "--device", "tpu:0")
+    assert outcome.code == 2
+    assert "absent serves it, but torch_tpu is not installed" in " ".join(outcome.err.split())

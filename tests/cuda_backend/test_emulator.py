@@ -9,8 +9,8 @@ import torch
 
 import kitchen
 import kitchen.testing
-from cuda_backend import sanitized
 from cuda_backend.emulator import device
+from devices import sanitized
 from kitchen.backend import Call, TensorMeta, ops
 from kitchen_cuda.families import activation
 from kitchen_cuda.runtime import access

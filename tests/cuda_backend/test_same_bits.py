@@ -7,7 +7,7 @@ import torch
 
 import kitchen
 from cpu.bits import FLOATS, same_bits
-from cuda_backend import calls
+from devices import calls
 from integrations.conftest import LLAMA_CALLS, build  # noqa: F401 (a fixture)
 from kitchen_cuda.families import linear_logp
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from cuda_backend import sanitized
+from devices import sanitized
 
 pytestmark = pytest.mark.slow
 

@@ -125,21 +125,24 @@ def test_a_git_url(fresh, clone):
 
 # The shared headers are a link in the checkout, and must be files in a package.
 HEADERS = """
-from kitchen_cuda.runtime import function
+from kitchen_{}.runtime import function
 print(*function.headers())
 """
 
 
 @pytest.mark.parametrize("through_sdist", [False, True])
-def test_kitchen_cuda_brings_its_sources_and_needs_no_gpu(through_sdist, fresh, clone, tmp_path):
-    source = clone / "kitchen-cuda"
+@pytest.mark.parametrize("name", ["cuda", "ascend"])
+def test_a_backend_brings_its_sources_and_needs_no_device(
+    name, through_sdist, fresh, clone, tmp_path
+):
+    source = clone / f"kitchen-{name}"
     if through_sdist:
         run(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, source, cwd=clone)
         (source,) = tmp_path.glob("*.tar.gz")
     fresh.install(clone / "kitchen-core", source)
     needed = {f"kitchen/{path.name}" for path in clone.glob("include/kitchen/*")}
-    needed |= {path.name for path in clone.glob("kitchen-cuda/src/kitchen_cuda/csrc/*.cuh")}
+    needed |= {path.name for path in clone.glob(f"kitchen-{name}/src/*/csrc/*.*")}
     shutil.rmtree(clone)
-    assert set(fresh.run("python", "-c", HEADERS).split()) == needed
+    assert set(fresh.run("python", "-c", HEADERS.format(name)).split()) == needed
     assert fresh.backends_that_serve() == {"reference", "torch"}
-    assert "cuda" in fresh.run("kitchen", "list")
+    assert name in fresh.run("kitchen", "list")

@@ -4,10 +4,12 @@ __all__ = ["clear_caches"]
 
 
 def clear_caches() -> None:
-    """Give the scratch memory of every stream back to PyTorch's allocator.
+    """Give every stream's scratch memory, and attention's causal mask, back to the allocator.
 
-    Later calls take it anew. Work that is already queued is not disturbed.
+    Later calls make them anew. Work that is already queued is not disturbed.
     """
+    from kitchen_ascend import operators
     from kitchen_ascend.runtime import arenas
 
     arenas.clear()
+    operators.clear_caches()

@@ -90,16 +90,20 @@ def _built(files, units):
     return target
 
 
-@functools.cache
-def _load_model():
-    """It keeps the GIL, since it can run only one launch at a time."""
+def model_path():
     files = _texts("include") | _texts("src")
     units = {
         name: _MODEL_FLAGS + (_SANITIZERS if name in _SANITIZED else [])
         for name in files
         if name.endswith(".cpp")
     }
-    launch = ctypes.PyDLL(_built(files, units), ctypes.RTLD_GLOBAL).ascend_model_launch
+    return _built(files, units)
+
+
+@functools.cache
+def _load_model():
+    """It keeps the GIL, since it can run only one launch at a time."""
+    launch = ctypes.PyDLL(model_path(), ctypes.RTLD_GLOBAL).ascend_model_launch
     pointer = ctypes.c_void_p
     launch.argtypes = [pointer, pointer, ctypes.c_int64, *[ctypes.c_bool] * 3, pointer]
     launch.restype = ctypes.c_char_p

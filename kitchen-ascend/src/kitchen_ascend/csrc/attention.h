@@ -26,17 +26,17 @@ KITCHEN_INLINE void attend(Core& core, const Attention& call, const QueryTask& t
 
   for (Blocks blocks(problem, queries); blocks.remain();) {
     Block block(blocks);
-    for (int half = 0; half < block.halves(); ++half) {
-      const Scores scores = queries.scores(block.keys[half]);
-      // A hidden key gets minus infinity, and one that is seen never has it.
-      block.weights[half] = select(scores.seen, greater(kLowest, scores.values), -kInfinity);
+    Mask seen[2];
+    for (int side = 0; side < block.halves(); ++side) {
+      Scores scores = queries.scores(block.keys[side]);
+      seen[side] = scores.seen;
+      block.weights[side] = select(scores.seen, moved(scores.values), kLowest);
     }
     const Vec own_peak = ceiling(block.reduced<Op::kMax>());
-    for (int half = 0; half < block.halves(); ++half) {
-      Vec& t = block.weights[half];
-      const Mask seen = ~(t == -kInfinity);
-      t = moved(t) - repeated(own_peak, block.keys[half].count);
-      t = weights_where(seen, portable::exp2(Vec(moved(t))));
+    for (int side = 0; side < block.halves(); ++side) {
+      Vec& t = block.weights[side];
+      t = moved(t) - repeated(own_peak, block.keys[side].count);
+      t = weights_where(seen[side], portable::exp2(Vec(moved(t))));
     }
     const Vec joint = greater(peak, own_peak);
     const Vec earlier = portable::exp2(peak - joint), own = portable::exp2(own_peak - joint);

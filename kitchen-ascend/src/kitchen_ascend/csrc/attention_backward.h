@@ -89,8 +89,8 @@ KITCHEN_INLINE void attention_query_gradient(const AttentionBackward& call) {
     }
     for (Blocks blocks(problem, queries); blocks.remain();) {
       Block block(blocks);
-      for (int half = 0; half < block.halves(); ++half) {
-        block.weights[half] = gradient_weights(call, queries, block.keys[half]);
+      for (int side = 0; side < block.halves(); ++side) {
+        block.weights[side] = gradient_weights(call, queries, block.keys[side]);
       }
       for (const Piece tile : task.tiles()) {
         Vec& sum = sums[task.index_of(tile)];

@@ -157,8 +157,8 @@ struct Block {
   // The weighted sum of the keys' rows, with a row for each channel.
   KITCHEN_INLINE Vec sum_of(const Queries& queries, const KeyRows& rows, Piece channels) const {
     Vec sums = filled(queries.core, {channels.count, kQueries}, 0.0f);
-    for (int half = 0; half < halves(); ++half) {
-      add_products(sums, keys[half].load_from(queries.core, rows, channels, kLanes), weights[half],
+    for (int side = 0; side < halves(); ++side) {
+      add_products(sums, keys[side].load_from(queries.core, rows, channels, kLanes), weights[side],
                    queries.rows.count, Skips::kRight);
     }
     return sums;
@@ -169,8 +169,8 @@ struct Block {
   KITCHEN_INLINE Vec reduced() const {
     Core& core = *weights[0].core;
     const Vec lanes = filled(core, {kKeys, kQueries}, op == Op::kMax ? kLowest : 0.0f);
-    for (int half = 0; half < halves(); ++half) {
-      issue<op>(lanes.local(), lanes.local(), weights[half].local(), weights[half].count());
+    for (int side = 0; side < halves(); ++side) {
+      issue<op>(lanes.local(), lanes.local(), weights[side].local(), weights[side].count());
     }
     for (int rows = kKeys / 2; rows > 0; rows /= 2) {
       issue<op>(lanes.local(), lanes.local(), window(lanes, rows).start, rows * kQueries);

@@ -57,7 +57,7 @@ KITCHEN_INLINE void det_gemm(const DetGemm& call) {
       waiting[levels++] = moved(sum);
     }
     store(Matrix::of(call.out, task * height + rows.first).at(0, columns.first),
-          depth > 0 ? moved(waiting[0]) + 0.0f : filled(core, shape, 0.0f), columns.count);
+          depth > 0 ? Vec(moved(waiting[0])) : filled(core, shape, 0.0f), columns.count);
   }
 }
 

@@ -19,8 +19,8 @@ class RowReduction {
 
   KITCHEN_INLINE Vec halved(const Vec& x) const {
     const Vec result(*x.core, {x.shape.rows, x.shape.pitch / 2});
-    const int half = result.shape.pitch;
-    issue<op>(result.local(), x.local(), x.local()[half], static_cast<uint64_t>(half), rows(),
+    const int lanes = result.shape.pitch;
+    issue<op>(result.local(), x.local(), x.local()[lanes], static_cast<uint64_t>(lanes), rows(),
               ac::BinaryRepeatParams{1, 1, 1, row_stride(result), row_stride(x), row_stride(x)});
     return result;
   }

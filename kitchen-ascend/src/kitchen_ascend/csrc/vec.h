@@ -140,6 +140,23 @@ KITCHEN_INLINE Vec fused(Vec a, Vec b, Vec c) {
   return result;
 }
 
+// The vendor does not say whether `MulAddDst` rounds once. These two would lose many digits if not,
+// so they cut their factors into halves whose products are exact. The bits stay those of an fma.
+KITCHEN_INLINE float upper_half(float c) {
+  return portable::from_bits(portable::to_bits(c) & 0xfffff000);
+}
+
+KITCHEN_INLINE Vec less_small_multiple(Vec x, Vec n, float c) {
+  return fused(n, upper_half(c) - c, fused(n, -upper_half(c), moved(x)));
+}
+
+KITCHEN_INLINE Vec less_multiple(Vec x, Vec n, float c) {
+  constexpr float kRounder = portable::kRounder * 2048;
+  const Vec high = n + kRounder - kRounder, low = moved(n) - high;
+  x = fused(low, -upper_half(c), fused(high, -upper_half(c), moved(x)));
+  return fused(low, upper_half(c) - c, fused(high, upper_half(c) - c, moved(x)));
+}
+
 KITCHEN_INLINE Vec magnitude(Vec x) {
   const Vec result = destination(x);
   ac::Abs(result.local(), x.local(), x.count());
@@ -184,6 +201,7 @@ KITCHEN_INLINE Vec rounded(Vec x, DType dtype) {
 
 // A bit for each element of a tile. A comparison with NaN is false.
 struct Mask : Register {
+  KITCHEN_INLINE Mask() {}
   KITCHEN_INLINE Mask(Core& owner, Shape layout) : Register(owner, layout, kTile / 32) {}
 
   // Comparisons go by whole repeats.

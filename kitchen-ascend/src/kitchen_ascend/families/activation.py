@@ -42,8 +42,9 @@ def activation(program: Program) -> None:
     """Serve any of them, plain or gated, forward or backward."""
     given = program.given
     gate, grad, limit = given.get("gate") or given["x"], given.get("grad"), given.get("limit")
-    out, grad_up = [*program.results, None][:2]
-    views, tiling = elementwise(program, out or grad_up, gate, given.get("up"), grad, out, grad_up)
+    out, grad_up = program.results[0], next(iter(program.results[1:]), None)
+    result = next(filter(None, program.results))
+    views, tiling = elementwise(program, result, gate, given.get("up"), grad, out, grad_up)
     formula = _FORMULAS.index(given.get("approximate"))
     call = Activation._make((*views, tiling, formula, limit or 0.0, limit is not None))
     program.launch(_BACKWARD if grad else _FORWARD, call, tiling.tiles)

@@ -119,13 +119,15 @@ def _cell(entries: Sequence[_Entry]) -> Text:
 
 
 def _overview(chosen: Sequence[Op], kernels: _Kernels) -> Table:
-    table = new_table(*(Column(name, no_wrap=True) for name in ("family", "op", *kernels)))
+    table = new_table(*(Column(name, no_wrap=True) for name in ("op", *kernels)))
     family = None
     for op in chosen:
         cells = [_cell(row[op]) for row in kernels.values()]
         spellings = "".join(f"\n  {name}" for name in op.functions if name != op.name)
         names = Text.assemble(op.name, (spellings, "dim"))
-        table.add_row("" if op.family == family else op.family, names, *cells)
+        if op.family != family:
+            table.add_row(Text(op.family.upper(), "bold"))
+        table.add_row(names, *cells)
         family = op.family
     return table
 

@@ -38,8 +38,15 @@ def device(text: str) -> torch.device:
     try:
         return torch.device(text)
     except RuntimeError:
+        # PyTorch learns of some devices only from their vendor's library.
+        causes = "".join(
+            f". {info.name} serves it, but {info.reason}"
+            for info in registry.backends()
+            if text.partition(":")[0] in (info.devices or ()) and not info.available
+        )
         raise UsageError(
             f"--device is {text!r}, but must be a device that PyTorch knows, such as cpu or cuda:0"
+            + causes
         ) from None
 
 

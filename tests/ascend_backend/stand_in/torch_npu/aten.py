@@ -103,6 +103,13 @@ def _kernel(full_name, /, *args, **kwargs):
     name, operator, targets = _operator(full_name)
     if name in _METADATA:
         return operator.redispatch(_CPU_KEY, *args, **kwargs)
+    if full_name.endswith(".Tensor") and not torch._C._should_allow_numbers_as_tensors(name):
+        # A number that PyTorch wrapped in a tensor reaches Python as the number again.
+        kinds = [str(argument.type) for argument in operator._schema.arguments]
+        args = [
+            torch.tensor(a, device=_CPU) if kind == "Tensor" and not isinstance(a, Tensor) else a
+            for a, kind in zip(args, kinds, strict=False)
+        ]
     written = []
     if recording.open_recordings:
         if _synchronises(name, args):

@@ -51,6 +51,7 @@ class Target:
         cpu_only: Other devices report the figures, against no limit.
         cuda: The target that replaces it on CUDA, in every dtype. Targets that differ only in this
             share a table elsewhere.
+        npu: Likewise on an Ascend NPU, in bf16.
     """
 
     title: str
@@ -60,6 +61,7 @@ class Target:
     portable: bool = False
     cpu_only: bool = False
     cuda: "Target | None" = field(default=None, compare=False)
+    npu: "Target | None" = field(default=None, compare=False)
 
     @property
     def description(self) -> str:
@@ -71,6 +73,8 @@ class Target:
         """Return the target that holds on this device in this dtype."""
         if device.type == "cuda" and self.cuda:
             return self.cuda
+        if device.type == "npu" and dtype == torch.bfloat16 and self.npu:
+            return self.npu
         if device.type != "cpu" and self.cpu_only:
             return replace(self, limits=())
         return self if self.only in (None, (device.type, dtype)) else NO_SLOWER
@@ -95,6 +99,12 @@ CUDA_PRODUCT = Target(
     portable=True,
 )
 CUDA_LAUNCH = Target("The host's time for a call on a tiny tensor", (at_most(2, "torch.add"),))
+
+#: By model. These are what comfy-kitchen reports for its own kernels on a 910B3.
+NPU_ROPE = {
+    model: Target(f"RoPE of {model}", (faster(times, "eager"),))
+    for model, times in (("Z-Image", 2.2), ("Wan", 6.6))
+}
 
 
 def bandwidth_bound(target: Target) -> Target:
@@ -164,7 +174,7 @@ LINEAR_LOGP_MEMORY = _portable(
 )
 
 _ORDER = (
-    *(CUDA_BANDWIDTH, ROPE, RMS_ROPE, FUSED, NO_SLOWER),
+    *(CUDA_BANDWIDTH, *NPU_ROPE.values(), ROPE, RMS_ROPE, FUSED, NO_SLOWER),
     *(PRODUCT, ONE_ROW, SMALL_PRODUCT, DET_GEMM, ATTENTION, ONE_QUERY, OTHER_ATTENTION),
     *(LOGP, LINEAR_LOGP, OTHER_TOKENS, MODEL, DECODING, DEFAULT_MODE),
     *(CUDA_LAUNCH, TINY, NEW_SHAPE, MEMORY, ATTENTION_MEMORY, LINEAR_LOGP_MEMORY, IMPORT),

@@ -1,5 +1,6 @@
 """RoPE and RMS-RoPE at the shapes of Z-Image, Wan and Qwen3-8B."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from types import ModuleType
@@ -11,7 +12,7 @@ from torch.nn import functional
 
 import kitchen
 from kitchen.testing.benchmark import MemoryWorkload, Shape, Tensors, Workload, overhead
-from kitchen.testing.benchmark.targets import NO_SLOWER, RMS_ROPE, ROPE, bandwidth_bound
+from kitchen.testing.benchmark.targets import NO_SLOWER, NPU_ROPE, RMS_ROPE, ROPE, bandwidth_bound
 from kitchen.testing.workloads.models import HEAD_SIZE, KEY_HEADS, QUERY_HEADS, WAN, Z_IMAGE
 
 Function = Callable[..., Any]
@@ -149,8 +150,10 @@ def _row(
     count, normalises = 1 if "1" in name else 2, name.startswith("rms_")
     arguments = functools.partial(_arguments, count=count, layout=layout, normalises=normalises)
     spellings = _spellings(count, "split_half" not in name, name.endswith("_"))
-    if kind is Workload:
-        more["target"] = _BACKWARD if "gradients" in more else RMS_ROPE if normalises else ROPE
+    if "gradients" in more and kind is Workload:
+        more["target"] = _BACKWARD
+    elif kind is Workload:
+        more["target"] = dataclasses.replace(RMS_ROPE if normalises else ROPE, npu=NPU_ROPE[model])
     return kind(function, f"{model} {layout}", _MODELS[model], arguments, spellings, **more)
 
 

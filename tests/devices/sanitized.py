@@ -1,4 +1,4 @@
-"""Runs Python in a process in which the emulator builds its kernels with ASan and UBSan."""
+"""Runs Python in a process in which the emulators build their kernels with ASan and UBSan."""
 
 import os
 import subprocess
