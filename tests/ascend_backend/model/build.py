@@ -127,7 +127,7 @@ def run(function, parameters: int, blocks: int, *, cube=False, reverse=False, fu
     """Call an `extern "C" void f(const void*)` with the address `parameters`, once for each block.
 
     The blocks run on cube cores if `cube`, and from the last if `reverse`. `fused` says whether
-    `MulAddDst` rounds once or twice, which the vendor does not document.
+    a multiply-add rounds once or twice, which the vendor does not document.
     """
     counts = (ctypes.c_int64 * len(Counts._fields))()
     message = _model()(function, parameters, blocks, cube, reverse, fused, counts)

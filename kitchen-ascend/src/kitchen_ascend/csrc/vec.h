@@ -127,20 +127,50 @@ KITCHEN_INLINE Vec operator-(Vec a, Vec b) {
   return b.is_constant() ? with_scalar<Op::kAdd>(a, -b.constant) : with_vector<Op::kSubtract>(a, b);
 }
 
-// a * b + c
+// An operand that is only read. A constant takes one block, which the strides repeat.
+struct Source {
+  Vec values;
+  uint8_t block_stride = 1, repeat_stride = kRepeat / kBlock;
+
+  KITCHEN_INLINE Source(Core& core, Vec x) : values(moved(x)) {
+    if (values.is_constant()) {
+      values = filled(core, {1, kBlock}, values.constant);
+      block_stride = repeat_stride = 0;
+    }
+  }
+};
+
+// a * b + c. The chip can overwrite a factor or the addend, which saves a copy.
 KITCHEN_INLINE Vec fused(Vec a, Vec b, Vec c) {
-  give_register(a, b);
-  give_register(b, a);
-  give_register(c, a);
-  const Vec result = writable(moved(c));
-  ac::MulAddDst(result.local(), a.local(), b.local(), a.count());
+  const bool over_factor = !c.is_only_user() && (a.is_only_user() || b.is_only_user());
+  Vec& factor = a.is_only_user() || b.is_constant() ? a : b;
+  Vec& other = &factor == &a ? b : a;
+  if (!over_factor) {
+    give_register(c, factor);
+  }
+  const Vec result = writable(moved(over_factor ? factor : c));
+  const Source first(*result.core, moved(other));
+  const Source second(*result.core, moved(over_factor ? c : factor));
+  const auto lanes = static_cast<uint64_t>(smaller(result.count(), kRepeat));
+  const auto repeats = static_cast<uint8_t>(divide_up(result.count(), kRepeat));
+  const ac::BinaryRepeatParams strides{1,
+                                       first.block_stride,
+                                       second.block_stride,
+                                       kRepeat / kBlock,
+                                       first.repeat_stride,
+                                       second.repeat_stride};
+  if (over_factor) {
+    ac::FusedMulAdd(result.local(), first.values.local(), second.values.local(), lanes, repeats,
+                    strides);
+  } else {
+    ac::MulAddDst(result.local(), first.values.local(), second.values.local(), lanes, repeats,
+                  strides);
+  }
   finish_instruction();
-  a.release();
-  b.release();
   return result;
 }
 
-// The vendor does not say whether `MulAddDst` rounds once. These two would lose many digits if not,
+// The vendor does not say whether these round once. The next two would lose many digits if not,
 // so they cut their factors into halves whose products are exact. The bits stay those of an fma.
 KITCHEN_INLINE float upper_half(float c) {
   return portable::from_bits(portable::to_bits(c) & 0xfffff000);

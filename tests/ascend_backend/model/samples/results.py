@@ -106,6 +106,11 @@ expect(
     lambda x, y: x[128:192] + (x[64:128] + (x[:64] + y[:64])),
 )
 expect(
+    "Duplicate(r, 2.0f, 128); PipeBarrier<PIPE_V>();"
+    "FusedMulAdd(r, p, q, 64, 2, {1, 1, 0, 8, 8, 0});",
+    lambda x, y: 2 * x[:128] + np.tile(y[:8], 16),
+)
+expect(
     "Duplicate(z, 1.0f, 77); PipeBarrier<PIPE_V>(); MulAddDst(z, p, q, 77);",
     lambda x, y: x[:77].astype(np.float32) * y[:77] + 1,
     "half",

@@ -72,6 +72,18 @@ void MultiplyAndAdd(const Lanes& lanes, Type sum_type, Type factor_type) {
   }
 }
 
+void MultiplyTargetAndAdd(const Lanes& lanes) {
+  const auto& [instruction, target, first, second] = lanes;
+  if (core.fused) {
+    Map<float, float>(
+        instruction, target, first, second,
+        [](float factor, float addend, float own) { return __builtin_fmaf(factor, own, addend); });
+  } else {
+    Map<float, float>(instruction, target, first, second,
+                      [](float factor, float addend, float own) { return factor * own + addend; });
+  }
+}
+
 void Shift(const Lanes& lanes, Type type, bool leftwards) {
   Dispatch<int16_t, uint16_t, int32_t, uint32_t>(type, [&](auto sample) {
     using T = decltype(sample);
@@ -122,6 +134,8 @@ void Run(Operation operation, const Lanes& lanes, Type type, Type source_type) {
       return Shift(lanes, type, operation == Operation::kShiftLeft);
     case Operation::kMulAdd:
       return MultiplyAndAdd(lanes, type, source_type);
+    case Operation::kMulTargetAdd:
+      return MultiplyTargetAndAdd(lanes);
   }
 }
 
@@ -145,7 +159,7 @@ void Binary(const char* name, Operation operation, const Operand& target, const 
   const Cursor out = instruction.Write(target);
   instruction.CheckOverlap(target, first);
   instruction.CheckOverlap(target, second, Accumulates(operation, target, second, extent));
-  if (operation == Operation::kMulAdd) {
+  if (operation == Operation::kMulAdd || operation == Operation::kMulTargetAdd) {
     instruction.CheckOverlap(target, target);
   }
   Run(operation, {instruction, out, left, right}, target.type, first.type);

@@ -27,6 +27,7 @@ enum class Operation {
   kMax,
   kMin,
   kMulAdd,
+  kMulTargetAdd,
   kAnd,
   kOr,
   kNot,
@@ -122,6 +123,8 @@ namespace AscendC {
 ASCEND_MODEL_BINARY(Add, kAdd, half, float, int16_t, int32_t)
 ASCEND_MODEL_BINARY(Sub, kSub, half, float, int16_t, int32_t)
 ASCEND_MODEL_BINARY(Mul, kMul, half, float, int16_t, int32_t)
+// dst = src0 * dst + src1. The chip has it for half too.
+ASCEND_MODEL_BINARY(FusedMulAdd, kMulTargetAdd, float)
 ASCEND_MODEL_BINARY(Div, kDiv, half, float)
 ASCEND_MODEL_BINARY(Max, kMax, half, float, int16_t, int32_t)
 ASCEND_MODEL_BINARY(Min, kMin, half, float, int16_t, int32_t)
