@@ -9,7 +9,8 @@ def test_backend_conforms(backend, device):
     report = kitchen.testing.check(backend, device=device, require_samples=backend in COMPLETE)
     report.assert_passed()
     if backend in COMPLETE:
-        assert report.counts["declined"] == 0
+        # On a CPU with matrix instructions, `cpu.vector` is a second name for some calls.
+        assert {o.kernel for o in report.outcomes if o.status == "declined"} <= {"cpu.vector"}
     # Other tests define ops without samples, which the reference serves too.
     core = [
         summary

@@ -7,22 +7,11 @@ from cpu import as_on_arm
 from kitchen.backend import ops, register, unregister
 from kitchen_cpu import _native, kernels, untested
 
-FAMILIES = {"rope", "positions", "norm", "activation"}
-HEAVY_FAMILIES = {"product", "det_gemm", "attention", "softmax", "tokens"}
 
-
-@pytest.mark.parametrize(
-    ("name", "families"),
-    [
-        ("generic", set()),
-        ("avx2", set()),
-        ("avx512", HEAVY_FAMILIES),
-        ("neon", FAMILIES | HEAVY_FAMILIES),
-    ],
-)
-def test_the_families_that_never_ran_on_hardware_are_marked(name, families):
+@pytest.mark.parametrize("name", ["generic", "avx2", "avx512", "neon"])
+def test_the_kernels_that_never_ran_on_hardware_are_marked(name):
     table = untested.marked(kernels.table(lambda op: None), name)
-    assert {kernel.op.family for kernel in table if kernel.untested} == families
+    assert {kernel.untested for kernel in table} == {name == "neon"}
 
 
 def test_the_fingerprint_follows_the_instruction_set_and_the_build(monkeypatch, tmp_path):

@@ -11,16 +11,14 @@ import torch
 from kitchen.backend import Kernel, digest_of_files
 from kitchen_cpu import _native
 
-#: For each instruction set that has such kernels, the families that have run on hardware.
-_RUN_ON_HARDWARE = {"avx512": ("rope", "positions", "norm", "activation"), "neon": ()}
+_ONLY_EMULATED = ("neon",)
 
 
 def marked(kernels: Iterable[Kernel], instruction_set: str) -> list[Kernel]:
     """Return the kernels, with `untested` set where it applies."""
-    families = _RUN_ON_HARDWARE.get(instruction_set)
-    if families is None:
+    if instruction_set not in _ONLY_EMULATED:
         return list(kernels)
-    return [dataclasses.replace(k, untested=k.op.family not in families) for k in kernels]
+    return [dataclasses.replace(kernel, untested=True) for kernel in kernels]
 
 
 def fingerprint(instruction_set: str) -> str:
