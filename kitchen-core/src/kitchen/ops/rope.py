@@ -51,20 +51,28 @@ def _pairs(x: Tensor, count: int, interleaved: bool, offset: int) -> tuple[Tenso
     return span[..., :count], span[..., count:]
 
 
-def _rotate(x: Tensor, table: Tensor, interleaved: bool, offset: int = 0) -> Tensor:
-    count = table.shape[-3]
+def _multiply(x: Tensor, matrix: Sequence[Tensor], interleaved: bool, offset: int) -> Tensor:
+    """Multiply each pair by a 2x2 matrix, given as its four elements, row by row."""
+    count = matrix[0].shape[-1]
     a, b = _pairs(x, count, interleaved, offset)
-    matrix = _cut(table, x).to(a.dtype)
-    first = torch.addcmul(matrix[..., 0, 0] * a, matrix[..., 0, 1], b)
+    extra = (0,) * (matrix[0].ndim - x.ndim)  # Such leading axes have size 1.
+    top_left, top_right, bottom_left, bottom_right = (m[extra].to(a.dtype) for m in matrix)
+    first = torch.addcmul(top_left * a, top_right, b)
     if interleaved:
-        second = torch.addcmul(matrix[..., 1, 0] * a, matrix[..., 1, 1], b)
+        second = torch.addcmul(bottom_left * a, bottom_right, b)
+        parts = [torch.stack((first, second), -1).flatten(-2).to(x.dtype)]
     else:
-        second = torch.addcmul(matrix[..., 1, 1] * b, matrix[..., 1, 0], a)
-    rotated = torch.stack((first, second), -1 if interleaved else -2).to(x.dtype)
-    rotated = rotated.reshape(*x.shape[:-1], 2 * count)
-    if 2 * count == x.shape[-1]:
-        return rotated
-    return torch.cat((x[..., :offset], rotated, x[..., offset + 2 * count :]), -1)
+        second = torch.addcmul(bottom_right * b, bottom_left, a)
+        parts = [first.to(x.dtype), second.to(x.dtype)]
+    if 2 * count != x.shape[-1]:
+        parts = [x[..., :offset], *parts, x[..., offset + 2 * count :]]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def _rotate(x: Tensor, table: Tensor, interleaved: bool) -> Tensor:
+    # Stacked, each element has a table of its own, which vector instructions can read.
+    elements = torch.stack(_cut(table, x).flatten(-2).unbind(-1))
+    return _multiply(x, elements.unbind(), interleaved, 0)
 
 
 def _rope(
@@ -98,10 +106,9 @@ def _rotary(
     offset: int,
     inverse: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    table = torch.stack((cos, -sin, sin, cos), -1).unflatten(-1, (2, 2))
-    table = table.mT if inverse else table
-    rotated_k = None if k is None else _rotate(k, table, interleaved, offset)
-    return _rotate(q, table, interleaved, offset), rotated_k
+    matrix = (cos, sin, -sin, cos) if inverse else (cos, -sin, sin, cos)
+    rotated_k = None if k is None else _multiply(k, matrix, interleaved, offset)
+    return _multiply(q, matrix, interleaved, offset), rotated_k
 
 
 def _overwrite(q: Tensor, k: Tensor | None, results: _Results) -> None:
