@@ -30,7 +30,9 @@ test-all: $(TOX) ## Also run the slow checks, and those that need qemu, sanitize
 	$(TOX) run-parallel --parallel-no-spinner -e ALL --skip-env '^(cuda|ascend)$$'
 
 ascend-report: $(TOX) ## On an Ascend NPU: run every check and the benchmark, into ascend-report.txt
-	{ $(TOX) run -e ascend --discover $$(command -v $(PYTHON)) 2>&1; } | tee ascend-report.txt
+	$(PYTHON) -c "import torch, torch_npu; assert torch.npu.is_available(), 'this needs an NPU'"
+	bash -o pipefail -c '$(TOX) run -e ascend --override "testenv:ascend.base_python=$$0" 2>&1 \
+		| tee ascend-report.txt' "$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 
 format: $(TOX) ## Format the Python and the C++
 	$(TOX) run -e lint --notest

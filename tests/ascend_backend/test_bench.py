@@ -1,7 +1,11 @@
 """`kitchen bench --device npu`, on the stand-in. Its figures there mean nothing."""
 
+import argparse
+import configparser
 import contextlib
 import dataclasses
+import importlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +14,23 @@ import torch._dynamo  # On import it inspects what the test replaces.
 from kitchen.testing import benchmark
 
 pytestmark = pytest.mark.stand_in
+
+
+def test_no_row_asks_an_npu_for_portable_bits(npu):
+    levels = {row.target.on(npu, torch.bfloat16).level for row in benchmark.rows(device=npu)}
+    assert levels == {None, "invariant"}
+
+
+def test_the_report_runs_commands_that_exist():
+    settings = configparser.ConfigParser(interpolation=None)
+    settings.read(Path(__file__).parents[2] / "tox.ini")
+    lines = settings["testenv:ascend"]["commands"].splitlines()
+    commands = [line.split()[1:] for line in lines if line.startswith("kitchen ")]
+    assert [name for name, *_ in commands] == ["list", "check", "check", "bench"]
+    for name, *arguments in commands:
+        parser = argparse.ArgumentParser()
+        importlib.import_module(f"kitchen.cli.{name}").add_arguments(parser)
+        parser.parse_intermixed_args(arguments)
 
 
 @pytest.mark.parametrize(("model", "times"), [("Z-Image", "2.2x"), ("Wan", "6.6x")])

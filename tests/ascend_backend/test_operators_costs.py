@@ -86,6 +86,10 @@ def test_packed_views_reach_the_operator_as_they_lie(ones, cost, layout):
     seen = cost(kitchen.apply_rope, q, k, ones(*rows, WIDTH // 2, 2, 2))
     assert seen.names == [*TABLES, ROTATE, ROTATE]
     assert strided(seen) == q.nbytes + k.nbytes
+    # So such a call ranks below the Ascend C kernel, which copies nothing.
+    with kitchen.use(*KERNELS):
+        chosen = kitchen.explain(kitchen.apply_rope, q, k, ones(*rows, WIDTH // 2, 2, 2))
+    assert chosen.kernel == "ascend.torch_npu_staged"
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -211,6 +215,11 @@ def test_attention_in_training_never_waits_or_changes_layouts(ones, cost, layout
     for seen in both:
         assert strided(seen) == 0
         assert max(launch.strided for launch in seen.launches) < inputs[1].nbytes
+
+
+def test_a_long_cache_is_not_copied_for_a_few_queries_in_another_layout(ones, cost):
+    q, cache = heads(ones, "BNSD, transposed", 2)[0], ones(1, 2, 8 * TOKENS, WIDTH)
+    assert strided(cost(kitchen.attention, q, cache, cache)) == q.nbytes
 
 
 def test_the_causal_mask_is_made_once_until_it_is_cleared(ones, record):

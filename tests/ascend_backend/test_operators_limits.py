@@ -41,11 +41,13 @@ def of_rank(function, rank):
 # Each has a call at a limit, one just past it, and a part of the reason.
 LIMITS = [
     (rope([1, 2, 2, 894], [2]), rope([1, 2, 2, 896], [2]), "fewer than 896 channels, not 896"),
-    (rope([2, 999, 2, 2], [2]), rope([2, 1000, 2, 2], [2]), "heads below 1000, not 1000"),
+    (rope([2, 999, 2, 82], [2]), rope([2, 1000, 2, 82], [2]), "heads below 1000, not 1000"),
     (rope([999, 3, 2, 2], [3, 1]), rope([1000, 3, 2, 2], [3, 1]), "heads below 1000, not 1000"),
     (interleaved([3, 2, 333, 2], [2, 1]), interleaved([2, 2, 500, 2], [2, 1]), "batch * heads"),
     (interleaved([2, 3, 4, 2], [2, 3, 1]), interleaved([2, 3, 4, 2], [2, 1, 4]), "one axis only"),
-    (rope([2, 3, 2, 2], [2, 1, 2]), rope([2, 3, 2, 3, 2], [2, 1, 2, 1]), "and the batch only"),
+    (rope([32, 32, 128, 16], [128]), rope([32, 32, 127, 16], [127]), "up to 1016 for this length"),
+    (rope([2, 3, 2, 82], [2, 1, 2]), rope([2, 3, 2, 78], [2, 1, 2]), "up to 0 for this length"),
+    (rope([2, 3, 2, 16], [2, 1, 2]), rope([2, 3, 2, 3, 2], [2, 1, 2, 1]), "and the batch only"),
     (of_rank(kitchen.rms_norm, 8), of_rank(kitchen.rms_norm, 9), "9 axes, more than 8"),
     (attention(heads=256), attention(heads=257), "heads from 1 to 256, not 257"),
     (attention(width=768), attention(width=769), "head size from 1 to 768, not 769"),

@@ -124,7 +124,9 @@ def attention(q, k, v=None, *more):
         ),
         ("D even", rotary([1, 1, 1, 4], [1, 1, 1, 4]), rotary([1, 1, 1, 3], [1, 1, 1, 3])),
         ("4 axes", rotary([1, 1, 1, 4], [1, 1, 1, 4]), rotary([1, 4], [1, 4])),
-        ("B and N", rotary([2, 999, 2, 2], [1, 1, 2, 2]), rotary([2, 1000, 2, 2], [1, 1, 2, 2])),
+        ("B and N", rotary([2, 2, 999, 2], [1, 2, 1, 2]), rotary([2, 2, 1000, 2], [1, 2, 1, 2])),
+        ("few heads", rotary([2, 8, 2, 16], [1, 1, 2, 16]), rotary([2, 9, 2, 16], [1, 1, 2, 16])),
+        ("few heads", rotary([2, 3, 2, 82], [1, 1, 2, 82]), rotary([2, 3, 2, 78], [1, 1, 2, 78])),
         (
             r"B \* N",
             rotary([3, 333, 2, 2], [1, 1, 2, 2], "interleave"),
@@ -132,8 +134,8 @@ def attention(q, k, v=None, *more):
         ),
         (
             "no table",
-            rotary([2, 3, 4, 2], [2, 1, 4, 2]),
-            rotary([2, 3, 4, 2], [2, 1, 4, 2], "interleave"),
+            rotary([2, 3, 4, 16], [2, 1, 4, 16]),
+            rotary([2, 3, 4, 16], [2, 1, 4, 16], "interleave"),
         ),
         ("no table", rotary([2, 3, 4, 2], [2, 3, 1, 2]), rotary([2, 3, 4, 2], [1, 3, 4, 2])),
         ("2 to 8", ("npu_rms_norm", ([1, 4], [4])), ("npu_rms_norm", ([4], [4]))),

@@ -90,8 +90,9 @@ def _without_padding(layout: str, padding: Tensor | None, *tensors: Tensor) -> l
 
 
 def _layout(q: Tensor, k: Tensor) -> str:
-    """Name the order in which q lies, or k if both fit q, so that the vendor copies neither."""
-    leader = k if 1 in q.shape[1:3] else q
+    """Name the order in which q and k lie. If they differ, the vendor copies the smaller."""
+    either_q, either_k = 1 in q.shape[1:3], 1 in k.shape[1:3]
+    leader = k if either_q or (not either_k and k.numel() > q.numel()) else q
     return "BSND" if leader.stride(1) < leader.stride(2) else "BNSD"
 
 

@@ -37,6 +37,10 @@ def _must_widen(x: Tensor | TensorMeta, table: Tensor | TensorMeta) -> bool:
     return x.dtype not in (table.dtype, torch.float32)
 
 
+def _item_size(x: Tensor | TensorMeta, table: Tensor | TensorMeta) -> int:
+    return 4 if _must_widen(x, table) else x.dtype.itemsize
+
+
 class _Rotation(NamedTuple):
     """The vendor's two tables, which q and k share, and the channels that they rotate."""
 
@@ -52,7 +56,8 @@ class _Rotation(NamedTuple):
     def of_span(self, x: Tensor) -> Tensor:
         """Return the rotated channels, in fp32 if x had to be widened."""
         rows, channels = _used_rows(self.r1.shape[:-1], x.shape), self.r1.shape[-1]
-        folding = fold(x.shape, x.stride(), rows, self.interleaved)
+        item_size = _item_size(x, self.r1)
+        folding = fold(x.shape, x.stride(), (*rows, channels), self.interleaved, item_size)
         assert isinstance(folding, Folding), "the predicate has found one"
         ordered = folding.order.apply(self._span(x))
         if _must_widen(x, self.r1):
@@ -239,13 +244,14 @@ def _rotated(call: Call) -> Iterator[tuple[str, TensorMeta]]:
 
 
 def _decline_shapes(call: Call) -> str | None:
-    _, leading, channels = _table(call)
+    table, leading, channels = _table(call)
     if channels > _MAX_CHANNELS:
         return f"npu_rotary_mul rotates fewer than {_MAX_CHANNELS + 2} channels, not {channels}"
     for name, x in _rotated(call):
         if x.numel:
-            rows = _used_rows(leading, x.shape)
-            folding = fold(tuple(x.shape), x.strides, rows, call["interleaved"])
+            used = (*_used_rows(leading, x.shape), channels)
+            item_size = 4 if call.op is ops.rms_rope_backward else _item_size(x, table)
+            folding = fold(tuple(x.shape), x.strides, used, call["interleaved"], item_size)
             if isinstance(folding, str):
                 return f"for {name}, {folding}"
     return None
@@ -257,8 +263,21 @@ def _decline_widening(call: Call) -> str | None:
     return name and f"npu_rotary_mul would round the table to the dtype of {name}"
 
 
-def _decline_own_dtype(call: Call) -> str | None:
-    return None if _decline_widening(call) else "the table fits the dtype, so nothing needs staging"
+def _decline_copies(call: Call) -> str | None:
+    _, _, channels = _table(call)
+    for name, x in _rotated(call):
+        if channels != x.shape[-1]:
+            return f"only a part of {name} is rotated, which npu_rotary_mul would copy"
+        if x.numel and (x.strides[-1] != 1 or x.dense().strides != x.strides):
+            return f"{name} has gaps, so npu_rotary_mul would copy it"
+    return _decline_widening(call)
+
+
+def _unless(direct: Predicate) -> Predicate:
+    def decline(call: Call) -> str | None:
+        return None if direct.decline(call) else "nothing needs staging"
+
+    return Predicate("what ascend.torch_npu leaves", decline)
 
 
 def kernels() -> list[Kernel]:
@@ -267,13 +286,13 @@ def kernels() -> list[Kernel]:
     rotates &= vendor.has(vendor.ROTATE_NEIGHBOURS, when=lambda call: call["interleaved"])
     norms = rotates & max_rank("q", "k", rank=MAX_RANK) & vendor.has(vendor.RMS_NORM)
     own_dtype = Predicate("q, k: fp32, or the table's dtype", _decline_widening)
-    widened = Predicate("q or k: fp16/bf16, and not the table's dtype", _decline_own_dtype)
+    as_they_lie = Predicate(f"{own_dtype}; dense, and wholly rotated", _decline_copies)
 
     def both(function: Callable[..., Any], accepts: Predicate, *, one_pass: bool) -> list[Kernel]:
-        op = ops[function.__name__]
+        op, unstaged = ops[function.__name__], as_they_lie if one_pass else own_dtype
         return [
-            direct(op, function, accepts & own_dtype, one_pass=one_pass),
-            staged(op, function, accepts & widened),
+            direct(op, function, accepts & unstaged, one_pass=one_pass),
+            staged(op, function, accepts & _unless(unstaged)),
         ]
 
     backward = rotates & max_rank("x", rank=MAX_RANK) & norm.GRADIENTS

@@ -24,7 +24,7 @@ def _module() -> Any:
 
 def obstacle() -> str | None:
     """Return why the Ascend C kernels cannot run on this machine, or None."""
-    name = _module().get_device_name()
+    name = _module().get_device_name(0)  # Without an index, this would start the device.
     # The first 910 has a model of this very name.
     if not name.startswith(_CHIPS) or name == _CHIPS[0]:
         return f"the Ascend C kernels are written for the 910B and 910C, and this is {name}"

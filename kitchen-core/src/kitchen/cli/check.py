@@ -54,6 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     from kitchen import testing  # The other commands need not pay for it.
 
     try:
+        options.device(arguments.device)  # It names the backend that lacks a vendor's library.
         if arguments.first_use:
             return _first_use(arguments)
         if arguments.record_digests:

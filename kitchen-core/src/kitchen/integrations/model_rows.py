@@ -124,7 +124,7 @@ class ModelRow:
 
         patched = copied(dtype)
         try:
-            patch(patched, deterministic="portable" if result.target.portable else None)
+            patch(patched, deterministic=result.target.level)
             run = self.work(patched, ids)
             with trace() as records:
                 held, ours = gauge.peak_if_possible(run, device)

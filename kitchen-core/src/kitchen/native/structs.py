@@ -91,7 +91,7 @@ def pack(parameters: tuple[Any, ...]) -> tuple[array.array[int], list[tuple[int,
             padding = RANK - len(value.shape)
             values += (1,) * padding + value.shape + (0,) * padding
             values += [s * (n != 1) for n, s in zip(value.shape, value.strides, strict=True)]
-            values += (_CODES[value.dtype], value.offset)
+            values += (_CODES[value.dtype], value.byte_offset)
             addresses.append((field.offset // 8 + _ADDRESS_WORD, value.slot))
         elif len(field.code) > 1:
             values += [*map(_in_fp32, value), *[0.0] * (int(field.code[:-1]) - len(value))]

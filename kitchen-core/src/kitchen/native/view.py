@@ -10,14 +10,14 @@ import torch
 
 
 class View(NamedTuple):
-    """A part of the tensor in a slot of a `Program`, which starts `offset` bytes into it."""
+    """A part of the tensor in a slot of a `Program`, which starts `byte_offset` into it."""
 
     slot: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
     alignment: int
-    offset: int = 0
+    byte_offset: int = 0
 
     @property
     def width(self) -> int:
@@ -56,8 +56,8 @@ class View(NamedTuple):
         shape, strides = [*self.shape], [*self.strides]
         skipped = start * strides[axis] * self.dtype.itemsize
         shape[axis], strides[axis] = length, strides[axis] * step
-        alignment = math.gcd(self.alignment, skipped)
-        return View(self.slot, (*shape,), (*strides,), self.dtype, alignment, self.offset + skipped)
+        alignment, offset = math.gcd(self.alignment, skipped), self.byte_offset + skipped
+        return View(self.slot, (*shape,), (*strides,), self.dtype, alignment, offset)
 
     def memory_order(self) -> list[int]:
         """Return the axes from the outermost to the innermost in memory."""

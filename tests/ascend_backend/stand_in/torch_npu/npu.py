@@ -62,6 +62,10 @@ def get_device_properties(device_name=None):
     return _NPUDeviceProperties()
 
 
+def _sleep(cycles):
+    raise RuntimeError("aclnnSleep is not supported on this chip")
+
+
 def get_device_name(device_name=None):
     return get_device_properties(device_name).name
 

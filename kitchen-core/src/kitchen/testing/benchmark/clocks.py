@@ -45,7 +45,8 @@ def event_clock(device: torch.device) -> Stopwatch:
     Events round a short kernel would time its launch, for which the device waits. So the batch runs
     once to learn the host's time, and again behind a kernel that spins until all of it is queued.
     """
-    spin = getattr(torch.get_device_module(device), "_sleep", lambda cycles: None)
+    # torch_npu has this function too, but the 910B lacks its operator, and says so only later.
+    spin = getattr(torch.cuda if device.type == "cuda" else None, "_sleep", lambda cycles: None)
 
     def stopwatch(run: Run, count: int) -> float:
         calls = min(count, _MOST_CALLS)

@@ -91,7 +91,7 @@ class Result:
             "notes": self.notes,
             "target": {
                 "title": self.target.title,
-                "portable": self.target.portable,
+                "deterministic": self.target.level,
                 "needs": self.target.needs,
                 "limits": [asdict(limit) for limit in self.target.limits],
             },

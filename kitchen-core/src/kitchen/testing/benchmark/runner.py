@@ -36,7 +36,7 @@ def _measure(row: Row, dtype: torch.dtype, settings: Settings) -> Result:
     result = Result(row.name, dtype_name(dtype) if row.has_dtype else None, target)
     try:
         result.arguments = row.describe(dtype)
-        with modes.deterministic("portable" if target.portable else None):
+        with modes.deterministic(target.level):
             row.measure(dtype, settings, result)
     except UnavailableError as error:
         result.notes["Kitchen"] = str(error)

@@ -48,6 +48,7 @@ class Target:
         limits: It must meet all of these, or one if `needs` is "any".
         only: The device type and dtype that it is set for. Elsewhere `NO_SLOWER` holds.
         portable: Kitchen runs in `deterministic("portable")`.
+        invariant: It runs in `deterministic()`, as on a device that has no portable kernels.
         cpu_only: Other devices report the figures, against no limit.
         cuda: The target that replaces it on CUDA, in every dtype. Targets that differ only in this
             share a table elsewhere.
@@ -59,15 +60,20 @@ class Target:
     needs: Literal["all", "any"] = "all"
     only: tuple[str, torch.dtype] | None = None
     portable: bool = False
+    invariant: bool = False
     cpu_only: bool = False
     cuda: "Target | None" = field(default=None, compare=False)
     npu: "Target | None" = field(default=None, compare=False)
 
     @property
+    def level(self) -> Literal["invariant", "portable"] | None:
+        return "portable" if self.portable else "invariant" if self.invariant else None
+
+    @property
     def description(self) -> str:
         joint = ", and " if self.needs == "all" else ", or "
         limits = joint.join(limit.description for limit in self.limits) or "none here"
-        return f"{limits}, in portable mode" if self.portable else limits
+        return f"{limits}, in {self.level} mode" if self.level else limits
 
     def on(self, device: torch.device, dtype: torch.dtype) -> "Target":
         """Return the target that holds on this device in this dtype."""
@@ -75,6 +81,9 @@ class Target:
             return self.cuda
         if device.type == "npu" and dtype == torch.bfloat16 and self.npu:
             return self.npu
+        if device.type not in ("cpu", "cuda") and self.portable:
+            elsewhere = replace(self, portable=False, invariant=True)
+            return elsewhere.on(device, dtype)
         if device.type != "cpu" and self.cpu_only:
             return replace(self, limits=())
         return self if self.only in (None, (device.type, dtype)) else NO_SLOWER

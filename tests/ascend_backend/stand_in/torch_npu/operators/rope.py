@@ -20,7 +20,15 @@ def _readings(shape, table_shape, mode):
     for layout, tables in _TABLES[mode].items():
         sizes = dict(zip(layout, shape, strict=True)) | {"1": 1}
         if any(tuple(sizes[letter] for letter in table) == table_shape for table in tables):
-            yield sizes
+            yield sizes | {"layout": layout}
+
+
+def _has_room(sizes, item_size, cores=48):
+    if sizes["layout"] != "BNSD":
+        return True
+    if sizes["D"] // 2 * item_size % 32 == 0:
+        return sizes["B"] * sizes["N"] <= sizes["S"] * 8
+    return sizes["B"] * sizes["N"] * 2 <= (sizes["S"] + cores - 1) // cores or sizes["D"] >= 80
 
 
 @operator(
@@ -39,7 +47,9 @@ def npu_rotary_mul(x, r1, r2, rotary_mode="half", rotate=None):
     require(readings, f"no table {list(r1.shape)} for {list(x.shape)} in {rotary_mode} mode")
     wide = x.float()
     if rotary_mode == "half":
-        require(any(s["B"] < 1000 and s["N"] < 1000 for s in readings), "B and N below 1000")
+        readings = [s for s in readings if s["B"] < 1000 and s["N"] < 1000]
+        require(readings, "B and N below 1000")
+        require(any(_has_room(s, x.itemsize) for s in readings), "in BNSD, few heads for S")
         first, second = wide.chunk(2, -1)
         turned = torch.cat((-second, first), -1)
     else:
