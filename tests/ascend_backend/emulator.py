@@ -90,6 +90,9 @@ class Emulator:
     def current(self):
         return contextlib.nullcontext()
 
+    def private_format(self, tensor):
+        return None
+
     def pool(self):
         """New arenas end with their memory, so that a sanitizer sees a stray access."""
         return _PoisonedPool()

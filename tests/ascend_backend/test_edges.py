@@ -8,7 +8,7 @@ from ascend_backend.model.build import Fault
 from cpu import test_large_offsets as on_the_cpu
 from cpu.bits import same_bits
 from devices import bad_indices, calls, far_apart
-from kitchen.backend import ops
+from kitchen.backend import Call, TensorMeta, ops
 from kitchen_ascend import kernels
 from kitchen_ascend.families import linear_logp, product
 
@@ -53,6 +53,21 @@ def test_chunks_change_no_bit_of_a_product(dtype, emulator, monkeypatch):
     for case, expected in zip(cases, whole, strict=True):
         assert all(map(torch.equal, calls.run(*case), expected))
     assert len(emulator.launches) > 4 * launches
+
+
+def test_a_large_batch_of_products_keeps_its_scratch_small(emulator):
+    a, b = (TensorMeta.contiguous((64, 32, *m), torch.bfloat16) for m in ((128, 64), (64, 128)))
+    (kernel,) = [k for k in kernels.table(lambda _: emulator) if k.op is ops.gemm]
+    program = kernel.prepare(Call(ops.gemm, (a, b, None), (1.0, 1.0, None)))
+    assert program._sizes == {"parts": 64 << 20}
+
+
+def test_a_shifted_slice_of_short_sequences_passes_over_the_head_once(emulator):
+    make = calls.Maker(0, torch.bfloat16, even=True)
+    hidden, weight, targets = make(20, 6, 16)[:, :-1], make(40, 16), make.below(40, 20, 6)[:, 1:]
+    found = kitchen.linear_logp(hidden, weight, targets)
+    assert [launch.function for launch in emulator.launches].count("multiply_parts") == 1
+    assert same_bits(found, kitchen.linear_logp(hidden.contiguous(), weight, targets.contiguous()))
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])

@@ -6,11 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-FLAGS = ["-x", "asc", "--npu-arch=dav-2201", "-std=c++17", "-O2", "-fPIC", "-shared", "-I."]
+FLAGS = ["-x", "asc", "-std=c++17", "-O2", "-fPIC", "-shared", "--npu-arch=dav-2201"]
+FLAGS += ["--cce-aicore-input-parameter-size=4096", "-mllvm", "-cce-aicore-jump-expand=true", "-I."]
 LAUNCH = """
 extern "C" void mock_launch(void (*)(const void*), const void*, unsigned, void* stream, bool cube);
 template <auto kernel, class Words>
-void launch(unsigned blocks, decltype(nullptr), void* stream, Words given) {
+void launch(unsigned blocks, int, void* stream, Words given) {
+  static_assert(sizeof(Words) <= 4096);
   const auto run = [](const void* words) { kernel(*static_cast<const Words*>(words)); };
   mock_launch(run, &given, blocks, stream, CUBE);
 }

@@ -55,6 +55,11 @@ def streams_errors_and_scratch():
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         list(threads.map(multiply, range(1, 60)))
 
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch_npu.get_npu_format", lambda tensor: 29 if tensor.ndim == 2 else 2)
+        with pytest.raises(ValueError, match=r"`weight` is stored as 29, but .* format ND"):
+            look_up()
+
     runtime.mock_leave_error()
     look_up()
     with pytest.raises(RuntimeError, match=r"launching embedding failed .*507035.*device assert"):

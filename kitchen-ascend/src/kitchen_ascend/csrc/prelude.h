@@ -7,6 +7,8 @@
 #include "kernel_operator.h"
 
 #define KITCHEN_INLINE __aicore__ inline
+// For large functions with many callers. Inlined, they would make a kernel several times larger.
+#define KITCHEN_CALLED __aicore__ static __attribute__((noinline, unused))
 
 #include "kitchen/descriptors.h"
 

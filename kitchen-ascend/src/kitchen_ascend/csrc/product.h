@@ -108,10 +108,10 @@ KITCHEN_INLINE void multiply_parts_of(const Product& call) {
     const Matrix a = Matrix::of(call.a, entry * height + rows.first);
     const Matrix b = Matrix::of(call.b, entry * width + columns.first);
     ac::LocalTensor<float> sums = results.AllocTensor<float>();
-    // Whole fractals, whose padding is never stored. One row alone would be read in another layout.
+    // One row alone would be read in another layout. The second is never stored.
     ac::MmadParams extent;
-    extent.m = round_up(rows.count, kLines);
-    extent.n = round_up(columns.count, kLines);
+    extent.m = larger(rows.count, 2);
+    extent.n = columns.count;
     for (const Piece step : steps) {
       auto of_a = left.take(a.at(0, step.first), rows.count, step.count, is_along_k(call.a));
       auto of_b = right.take(b.at(0, step.first), columns.count, step.count, is_along_k(call.b));
@@ -129,7 +129,7 @@ KITCHEN_INLINE void multiply_parts_of(const Product& call) {
     ac::FixpipeParamsV220 layout;
     layout.nSize = columns.count;
     layout.mSize = rows.count;
-    layout.srcStride = extent.m;
+    layout.srcStride = round_up(rows.count, kLines);
     layout.dstStride = larger<Index>(out.row_stride, columns.count);
     layout.ndNum = 1;
     ac::Fixpipe(out.global<float>(), sums, layout);

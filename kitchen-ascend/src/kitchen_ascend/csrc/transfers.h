@@ -65,7 +65,7 @@ KITCHEN_INLINE void send(Core& core, const Bytes& buffer, const Matrix& to, Shap
 // Integers are converted to floats, or else narrowed to 32 bits.
 enum class As { kFloats, kIntegers };
 
-KITCHEN_INLINE Vec load_adjacent(Core& core, const Matrix& from, Shape shape, int columns, As as) {
+KITCHEN_CALLED Vec load_adjacent(Core& core, const Matrix& from, Shape shape, int columns, As as) {
   using Mode = ac::RoundMode;
   Bytes buffer = fetch(core, from, shape, columns);
   Vec tile(core, shape);
@@ -90,7 +90,7 @@ KITCHEN_INLINE Vec load_adjacent(Core& core, const Matrix& from, Shape shape, in
   return from.dtype == DType::kBool ? converted<float, half>(moved(tile), Mode::CAST_NONE) : tile;
 }
 
-KITCHEN_INLINE Vec load_strided(Core& core, const Matrix& from, Shape shape, int columns, As as) {
+KITCHEN_CALLED Vec load_strided(Core& core, const Matrix& from, Shape shape, int columns, As as) {
   const Vec tile(core, shape);
   const int most_bursts = kTileBytes / (kLanes * larger(from.item(), 4));
   for (const Piece rows : pieces(shape.rows, from.row_stride == 1 ? kLanes : 1)) {
@@ -110,12 +110,12 @@ KITCHEN_INLINE Vec load_once(Core& core, const Matrix& from, Shape shape, int co
 }
 
 // The first element of each row, as a column.
-KITCHEN_INLINE Vec load_column(Core& core, const Matrix& from, int rows, As as = As::kFloats) {
+KITCHEN_CALLED Vec load_column(Core& core, const Matrix& from, int rows, As as = As::kFloats) {
   return column_of(load_once(core, from.transposed(), {1, kLanes}, rows, as), rows);
 }
 
 // What is broadcast is read once.
-KITCHEN_INLINE Vec load(Core& core, const Matrix& from, Shape shape, int columns,
+KITCHEN_CALLED Vec load(Core& core, const Matrix& from, Shape shape, int columns,
                         As as = As::kFloats) {
   const int rows = from.row_stride == 0 ? 1 : shape.rows;
   if (from.step == 0 && columns > 1) {
@@ -125,7 +125,7 @@ KITCHEN_INLINE Vec load(Core& core, const Matrix& from, Shape shape, int columns
 }
 
 // Rounds, and gives every NaN the same bits.
-KITCHEN_INLINE void store_adjacent(const Matrix& to, Vec x, int columns) {
+KITCHEN_CALLED void store_adjacent(const Matrix& to, Vec x, int columns) {
   Core& core = *x.core;
   const Mask is_number = x == x;
   x = select(is_number, moved(x), portable::from_bits(0x7fc00000));
@@ -142,7 +142,7 @@ KITCHEN_INLINE void store_adjacent(const Matrix& to, Vec x, int columns) {
 }
 
 // A column can go only to an fp32 tensor, in which its rows are whole blocks.
-KITCHEN_INLINE void store(const Matrix& to, Vec x, int columns) {
+KITCHEN_CALLED void store(const Matrix& to, Vec x, int columns) {
   if (to.step == 1 || columns == 1) {
     store_adjacent(to, moved(x), columns);
   } else if (to.row_stride == 1 && x.shape.rows > 1) {

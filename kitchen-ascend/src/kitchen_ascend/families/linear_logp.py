@@ -11,6 +11,7 @@ from typing import Any
 
 from kitchen.backend import View
 from kitchen_ascend.families import logp
+from kitchen_ascend.families.activation import copy
 from kitchen_ascend.families.product import chunks, multiply
 from kitchen_ascend.families.sums import sum_to
 from kitchen_ascend.families.tiling import together
@@ -21,21 +22,25 @@ LOGITS_AT_A_TIME = 1 << 26
 
 
 def _some_tokens(program: Program, *views: View | None) -> Iterator[list[Any]]:
-    """Yield the views for each chunk of tokens, as matrices."""
+    """Yield the views for each chunk of tokens."""
     merged = together(program.given["targets"].shape, *views)
     *runs, run, _ = merged[0].shape
     most = LOGITS_AT_A_TIME // program.given["weight"].rows
-    for index in itertools.product(*map(range, runs)):
+    # Short runs, as of a shifted slice, go together, since each chunk reads the whole weight.
+    gathers = bool(runs) and 0 < 2 * run <= most
+    for index in itertools.product(*map(range, runs[:-1] if gathers else runs)):
         own = merged
         for position in index:
             own = [v and v.narrow(0, position, 1).take(range(1, len(v.shape))) for v in own]
-        for first, count in chunks(run, most):
+        for first, count in chunks(runs[-1], most // run, 1) if gathers else chunks(run, most):
             yield [view and view.narrow(0, first, count) for view in own]
 
 
 def _logits(program: Program, hidden: View, first: int, count: int) -> View:
     weight, bias = program.given["weight"], program.given["bias"]
     logits = program.scratch("logits", *hidden.shape[:-1], count)
+    if len(hidden.flat_rows().shape) > 2:  # As one matrix, its rows fill the tiles.
+        hidden = copy(program, hidden, program.scratch("rows", *hidden.shape, dtype=hidden.dtype))
     multiply(
         program,
         hidden,

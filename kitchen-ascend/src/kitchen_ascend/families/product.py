@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -42,9 +42,9 @@ AT_A_TIME = 1 << 24
 _COLUMNS_IN_DET_GEMM = 64
 
 
-def chunks(total: int, most: int) -> Iterator[tuple[int, int]]:
+def chunks(total: int, most: int, tile: int = SIDE) -> Iterator[tuple[int, int]]:
     """Yield the start and the size of each chunk. It has whole tiles, and at least one."""
-    size = max(1, most // SIDE) * SIDE
+    size = max(1, most // tile) * tile
     return ((first, min(size, total - first)) for first in range(0, total, size))
 
 
@@ -87,6 +87,17 @@ def multiply(
         a, out, c = together(out.shape[:-1], a, out, c)
     *batch, height, width = out.shape
     entries = math.prod(batch)
+    one_tile = parts * min(height, SIDE) * min(width, SIDE)
+    if entries > 1 and entries * one_tile > AT_A_TIME:
+        axis = next(axis for axis, size in enumerate(batch) if size > 1)
+        most = AT_A_TIME // (entries // batch[axis] * one_tile)
+        views = [view and view.expand((*batch, *view.shape[-2:])) for view in (a, b, out, c)]
+        for first, count in chunks(batch[axis], most, 1):
+            some: list[Any] = [view and view.narrow(axis, first, count) for view in views]
+            multiply(
+                program, some[0], some[1], some[2], some[3], alpha=alpha, beta=beta, parts=parts
+            )
+        return
     results = AT_A_TIME // (parts * entries)
     # Square chunks read the operands least often.
     widest = max(math.isqrt(results), results // height)

@@ -13,8 +13,12 @@ from pathlib import Path
 from kitchen.backend import cached
 from kitchen_ascend.runtime import function
 
-# dav-2201 is the architecture of the 910B and the 910C.
-_FLAGS = ("-x", "asc", "--npu-arch=dav-2201", "-std=c++17", "-O2", "-fPIC", "-shared")
+_FLAGS = (
+    *("-x", "asc", "-std=c++17", "-O2", "-fPIC", "-shared"),
+    "--npu-arch=dav-2201",  # The architecture of the 910B and the 910C.
+    "--cce-aicore-input-parameter-size=4096",  # Attention's parameters have over 2 KiB.
+    *("-mllvm", "-cce-aicore-jump-expand=true"),  # A plain jump reaches only 2^15 instructions.
+)
 MISSING = (
     "bisheng is not on PATH; install the toolkit of CANN 8.5 or later and source its set_env.sh"
 )

@@ -41,7 +41,7 @@ class Function:
         """A function of the host that queues the kernel. Only bisheng can read it."""
         return (
             f'extern "C" void launch_{self.name}(uint32_t blocks, void* stream, void** given) {{\n'
-            f"  kitchen_{self.name}<<<blocks, nullptr, stream>>>("
+            f"  kitchen_{self.name}<<<blocks, 0, stream>>>("
             f"*static_cast<Words_{self.name}*>(*given));\n"
             "}\n"
         )

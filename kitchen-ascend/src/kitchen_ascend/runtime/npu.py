@@ -16,6 +16,8 @@ from kitchen_ascend.runtime.function import Function
 # Atlas A2 and A3, as CANN names their chips.
 _CHIPS = ("Ascend910B", "Ascend910_93")
 _THREAD_LEVEL = 0
+# NCHW, NHWC, ND and NCDHW. The others keep a tensor's shape and strides, but move its elements.
+_PLAIN_FORMATS = (0, 1, 2, 30)
 
 
 def _module() -> Any:
@@ -79,6 +81,12 @@ class Npu:
         finally:
             if previous != self._index:
                 self._npu.set_device(previous)
+
+    def private_format(self, tensor: torch.Tensor) -> str | None:
+        import torch_npu
+
+        found = torch_npu.get_npu_format(tensor)
+        return None if found in _PLAIN_FORMATS else str(found)
 
     def pool(self) -> arenas.Pool:
         if self._npu.is_current_stream_capturing():

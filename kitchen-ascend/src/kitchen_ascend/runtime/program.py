@@ -31,6 +31,10 @@ class Device(Protocol):
         """Make it the device that this thread launches on."""
         ...
 
+    def private_format(self, tensor: Tensor) -> str | None:
+        """Name the tensor's storage format, unless its strides say where its elements lie."""
+        ...
+
     def pool(self) -> Pool:
         """Return the scratch memory for a call on the current stream."""
         ...
@@ -48,7 +52,7 @@ class Program(Launches):
     def __init__(self, call: Call, device: Device) -> None:
         super().__init__(call)
         self.device = device
-        tensors = len(call.tensors)
+        tensors = self._arguments = len(call.tensors)
         values = (*self.views[:tensors], *call.scalars)
         self.given: dict[str, Any] = dict(zip(call.op.signature.names, values, strict=True))
         self.results: list[Any] = self.views[tensors:]
@@ -73,5 +77,11 @@ class Program(Launches):
             self.append(self.device.bind(function, min(cores, tasks)), parameters)
 
     def __call__(self, *tensors: Tensor | None) -> None:
+        for name, tensor in zip(self.given, tensors[: self._arguments], strict=False):
+            if tensor is not None and (found := self.device.private_format(tensor)):
+                raise ValueError(
+                    f"`{name}` is stored as {found}, but the Ascend C kernels need the format ND:"
+                    " convert it with torch_npu.npu_format_cast(tensor, 2)"
+                )
         with self.device.current(), self.device.pool().lock if self._sizes else nullcontext():
             super().__call__(*tensors)

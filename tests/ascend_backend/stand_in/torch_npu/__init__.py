@@ -29,6 +29,11 @@ def _autoload():
     """`import torch` calls this through the entry point. Importing the package did the work."""
 
 
+def get_npu_format(tensor):
+    """Every tensor here has the format ND."""
+    return 2
+
+
 def __getattr__(name):
     """`torch_npu.npu_rms_norm` is `torch.ops.npu.npu_rms_norm`, and so on."""
     if name.startswith("npu_"):
