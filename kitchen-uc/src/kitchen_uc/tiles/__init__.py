@@ -1,0 +1,1 @@
+"""Tile kernels in Triton: products, log-probabilities and attention. See docs/uc-triton.md."""

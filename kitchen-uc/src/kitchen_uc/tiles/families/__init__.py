@@ -1,0 +1,1 @@
+"""For each op, a function that adds its launches to a `Program`."""
