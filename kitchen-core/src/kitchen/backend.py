@@ -7,7 +7,7 @@ from kitchen.dispatch.autograd import Backward, Saved
 from kitchen.dispatch.call import Call
 from kitchen.dispatch.disk import cached, digest_of_files
 from kitchen.dispatch.hooks import hookimpl
-from kitchen.dispatch.kernel import Backend, Candidate, Guarantee, Kernel
+from kitchen.dispatch.kernel import Backend, Candidate, DeclinedError, Guarantee, Kernel
 from kitchen.dispatch.meta import TensorMeta
 from kitchen.dispatch.op import Op, ops
 from kitchen.dispatch.predicates import (
@@ -41,6 +41,7 @@ __all__ = [
     "Backward",
     "Call",
     "Candidate",
+    "DeclinedError",
     "Guarantee",
     "Kernel",
     "Op",

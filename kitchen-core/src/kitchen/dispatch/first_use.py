@@ -107,7 +107,7 @@ class Ledger:
         return known
 
     def untested(self) -> list[Candidate]:
-        return [c for row in self._plugin.table().values() for c in row if c.kernel.untested]
+        return [c for c in self._plugin.kernels_on(self._device.type) if c.kernel.untested]
 
     def settle(self, candidate: Candidate) -> Standing:
         """Return a kernel's standing. If it has none, check it with the rest of its family.
@@ -119,7 +119,8 @@ class Ledger:
         if obstacle := _obstacle(self._device):
             return Standing("untested", obstacle)
         family = candidate.kernel.op.family
-        self.check([candidate, *(c for c in self.untested() if c.kernel.op.family == family)])
+        namesakes = [c for c in self.untested() if c.name == candidate.name]
+        self.check([candidate, *(c for c in namesakes if c.kernel.op.family == family)])
         return self.standing(candidate)
 
     def check(

@@ -38,12 +38,24 @@ class Guarantee(enum.IntEnum):
         return format(str(self), specification)
 
 
+class DeclinedError(Exception):
+    """Raised by `prepare`, with a reason, for a call that the kernel turns out not to serve.
+
+    No kernel has started by then, so the call goes to the next one, with a warning.
+    """
+
+
 def check_name(kind: str, name: object) -> None:
     """Refuse a name that could not be written in a mode or an environment variable."""
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise ValueError(
             f"the name of {kind} must be lower-case letters, digits and `_`, but is {name!r}"
         )
+
+
+def _check_devices(devices: object) -> None:
+    if not isinstance(devices, tuple | None):
+        raise TypeError(f"`devices` must be a tuple such as ('cpu',), but is {devices!r}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +69,8 @@ class Kernel:
             the core allocates the outputs and runs `launch(*tensor_arguments, *outputs)`, with
             None for a tensor that is absent.
         accepts: The calls that it can serve.
+        volunteers: Those of them that it takes when it has not been asked for by name.
+        devices: Narrows the backend's device types.
         guarantee: What its bits do not depend on.
         order: Names the order of arithmetic of an invariant kernel. Kernels with one order agree
             with each other. It defaults to the kernel's full name.
@@ -71,6 +85,8 @@ class Kernel:
     _: KW_ONLY
     prepare: Callable[[Call], Callable[..., object]] | None = None
     accepts: Predicate = ANYTHING
+    volunteers: Predicate = ANYTHING
+    devices: tuple[str, ...] | None = None
     guarantee: Guarantee = Guarantee.NONE
     order: str | None = None
     priority: int | None = None
@@ -83,14 +99,19 @@ class Kernel:
         owner = f"the kernel for {self.op.name}"
         if (self.function is None) == (self.prepare is None):
             raise TypeError(f"{owner} needs exactly one of `function` and `prepare`")
-        if not isinstance(self.accepts, Predicate):
-            raise TypeError(f"`accepts` of {owner} must be a Predicate, but is {self.accepts!r}")
         tensors = [parameter.name for parameter in self.op.signature.tensors]
-        for name in self.accepts.tensors:
-            if name not in tensors:
-                raise TypeError(
-                    f"`accepts` of {owner} names `{name}`, but the tensors are {', '.join(tensors)}"
-                )
+        for field, predicate in (("accepts", self.accepts), ("volunteers", self.volunteers)):
+            if not isinstance(predicate, Predicate):
+                raise TypeError(f"`{field}` of {owner} must be a Predicate, but is {predicate!r}")
+            for name in predicate.tensors:
+                if name not in tensors:
+                    raise TypeError(
+                        f"`{field}` of {owner} names `{name}`, but the tensors are"
+                        f" {', '.join(tensors)}"
+                    )
+        if self.guarantee and self.volunteers is not ANYTHING:
+            raise ValueError(f"{owner} gives a guarantee, so it must volunteer for every call")
+        _check_devices(self.devices)
         if not isinstance(self.guarantee, Guarantee):
             raise TypeError(
                 f"`guarantee` of {owner} must be INVARIANT or PORTABLE, but is {self.guarantee!r}"
@@ -149,8 +170,7 @@ class Backend:
 
     def __post_init__(self) -> None:
         check_name("a backend", self.name)
-        if not isinstance(self.devices, tuple | None):
-            raise TypeError(f"`devices` must be a tuple such as ('cpu',), but is {self.devices!r}")
+        _check_devices(self.devices)
         if not isinstance(self.priority, int):
             raise TypeError(f"`priority` must be an integer, but is {self.priority!r}")
         if not callable(self.fingerprint):
@@ -170,6 +190,10 @@ class Candidate:
         self.guarantee = kernel.guarantee
         portable = kernel.guarantee is Guarantee.PORTABLE
         self.order = PORTABLE_ORDER if portable else kernel.order or self.name
+        self.devices = backend.devices if kernel.devices is None else kernel.devices
+
+    def serves(self, device_type: str) -> bool:
+        return self.devices is None or device_type in self.devices
 
     def __repr__(self) -> str:
         return f"<kernel {self.name} for {self.kernel.op.name}>"

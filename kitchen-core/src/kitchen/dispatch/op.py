@@ -97,6 +97,10 @@ class Op:
         self.functions[function.__name__] = function
         return function
 
+    def forget_choices(self) -> None:
+        """Choose anew for every call. A backend calls this when a predicate's answer changes."""
+        self.plans.clear()
+
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 

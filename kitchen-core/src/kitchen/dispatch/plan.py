@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from kitchen.dispatch import overlap, selection, tracing
 from kitchen.dispatch.call import Call
-from kitchen.dispatch.kernel import Candidate
+from kitchen.dispatch.kernel import Candidate, DeclinedError
 from kitchen.dispatch.meta import TensorMeta
 
 if TYPE_CHECKING:
@@ -64,13 +65,21 @@ def make_plan(op: Op, key: tuple[Any, ...]) -> Plan:
     split = 2 + op.signature.tensor_count
     tensors = tuple([fields and _new_tuple(TensorMeta, fields) for fields in key[2:split]])
     call = Call(op, tensors, key[split:])
-    route = selection.route(call, key[0], key[1])
-    candidate = route.choose(call)
-    if candidate not in route.cleared:
-        candidate, lasting = route.admit(call, candidate)
-        if not lasting:
-            return Plan(bind(call, candidate), call, candidate)
-    plan = _new_tuple(Plan, (bind(call, candidate), call, candidate))
+    route, lasting, refusal = selection.route(call, key[0], key[1]), True, None
+    while True:
+        candidate = route.choose(call)
+        if candidate not in route.cleared:
+            candidate, lasting = route.admit(call, candidate)
+        try:
+            plan = _new_tuple(Plan, (bind(call, candidate), call, candidate))
+            break
+        except DeclinedError as error:
+            route = route.declined_by(candidate, str(error))
+            refusal = f"Kitchen's kernel {candidate.name!r} cannot serve {op.name}: {error}"
+    if refusal is not None:
+        warnings.warn(f"{refusal}. {candidate.name!r} serves it.", RuntimeWarning, stacklevel=2)
+    if not lasting:
+        return plan
     plans = op.plans
     op.misses += 1
     if op.misses >= MAX_MISSES:
@@ -123,6 +132,8 @@ def bind(call: Call, candidate: Candidate, allocate: Allocator | None = None) ->
     else:
         try:
             launch = prepare(call)
+        except DeclinedError:
+            raise
         except Exception as error:
             _name_kernel(error, call, candidate)
             raise

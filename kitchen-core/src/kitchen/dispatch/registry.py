@@ -111,6 +111,10 @@ class Plugin:
                     forget_choices()
             return self.table()
 
+    def kernels_on(self, device_type: str, offline: bool = False) -> list[Candidate]:
+        table = self.offline_table() if offline else self.table()
+        return [c for row in table.values() for c in row if c.serves(device_type)]
+
     @staticmethod
     def _gather(backend: Backend) -> dict[Op, list[Candidate]]:
         table: dict[Op, list[Candidate]] = {}
@@ -119,7 +123,7 @@ class Plugin:
                 raise TypeError(f"its kernels must be of type Kernel, but one is {kernel!r}")
             candidate = Candidate(backend, kernel)
             siblings = table.setdefault(kernel.op, [])
-            if any(sibling.name == candidate.name for sibling in siblings):
+            if any(_clash(sibling, candidate) for sibling in siblings):
                 raise ValueError(f"two kernels for {kernel.op.name} are named {candidate.name}")
             siblings.append(candidate)
         return table
@@ -147,6 +151,12 @@ class Plugin:
         )
 
 
+def _clash(first: Candidate, second: Candidate) -> bool:
+    """Two kernels for one op may share a name only if they share no device."""
+    apart = first.devices is not None and not any(map(second.serves, first.devices))
+    return first.name == second.name and not apart
+
+
 #: Every op, by name.
 ops: dict[str, Op] = {}
 
@@ -170,7 +180,7 @@ def add_op(op: Op) -> None:
 def forget_choices() -> None:
     for op in list(ops.values()):
         op.routes.clear()
-        op.plans.clear()
+        op.forget_choices()
 
 
 def names_in(variable: str) -> list[str]:

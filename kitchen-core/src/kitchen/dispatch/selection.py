@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from kitchen.dispatch import modes, registry
 from kitchen.dispatch.call import Call
 from kitchen.dispatch.kernel import Candidate, Guarantee
+from kitchen.dispatch.predicates import ANYTHING
 
 if TYPE_CHECKING:
     from kitchen.dispatch.first_use import Ledger
@@ -72,9 +73,9 @@ class Route:
         self.guarantee = self._mode.guarantee
         self._named, self._strict = self._read_overrides()
 
-        self._tables = [p.offline_table() if offline else p.table() for p in self._plugins]
+        self._kernels = [c for p in self._plugins for c in p.kernels_on(device_type, offline)]
         self._offline = [plugin for plugin in self._plugins if offline and plugin.is_offline]
-        offered = [candidate for table in self._tables for candidate in table.get(op, ())]
+        offered = [candidate for candidate in self._kernels if candidate.kernel.op is op]
         offered.sort(key=lambda candidate: (self._rank(candidate), -candidate.priority))
         self.candidates = offered
         self._note_missing(offered)
@@ -94,6 +95,11 @@ class Route:
             self.candidates.sort(key=lambda c: (self._rank(c), c not in self.preferred))
         #: The kernels that may run with no further question. `admit` sees to the others.
         self.cleared = {c for c in self.candidates if not self._needs_check(c)}
+        self._unasked = {
+            c
+            for c in self.candidates
+            if c.kernel.volunteers is not ANYTHING and self._rank(c) == len(self._named)
+        }
         self.hook = registry.manager().hook.kitchen_select
         self.has_hooks = bool(self.hook.get_hookimpls())
 
@@ -143,11 +149,9 @@ class Route:
         """Return the deterministic kernels that the mode allows, for every op of the family."""
         return [
             candidate
-            for table in self._tables
-            for op, row in table.items()
-            if op.family == self._op.family
-            for candidate in row
-            if candidate.guarantee >= max(self.guarantee, Guarantee.INVARIANT)
+            for candidate in self._kernels
+            if candidate.kernel.op.family == self._op.family
+            and candidate.guarantee >= max(self.guarantee, Guarantee.INVARIANT)
             and self._allows(candidate)
         ]
 
@@ -175,7 +179,7 @@ class Route:
         """Return the kernel for a call, or None if all decline."""
         able = []
         for candidate in self.candidates:
-            if _decline(candidate, call) is None:
+            if self._decline(candidate, call) is None:
                 if not self.has_hooks:
                     return candidate
                 able.append(candidate)
@@ -188,6 +192,20 @@ class Route:
             raise TypeError(f"a kitchen_select hook must return one of {able}, not {chosen!r}")
         return chosen or able[0]
 
+    def _decline(self, candidate: Candidate, call: Call) -> str | None:
+        reason = None
+        try:
+            if candidate in self._unasked:
+                reason = candidate.kernel.volunteers.decline(call)
+            if reason is None:
+                reason = candidate.kernel.accepts.decline(call)
+            if reason is not None and type(reason) is not str:
+                raise TypeError(f"a predicate must return None or a reason, but gave {reason!r}")
+        except Exception as error:
+            error.add_note(f"Raised by the predicate of {candidate.name!r} for {call}")
+            raise
+        return reason
+
     def _needs_check(self, candidate: Candidate) -> bool:
         return candidate.kernel.untested and not self._mode.waives_first_use
 
@@ -199,6 +217,13 @@ class Route:
     def _without(self, candidate: Candidate) -> Route:
         narrowed = copy.copy(self)
         narrowed.candidates = [other for other in self.candidates if other is not candidate]
+        return narrowed
+
+    def declined_by(self, candidate: Candidate, reason: str) -> Route:
+        """Return the route for a call that a kernel has declined while it prepared."""
+        narrowed = self._without(candidate)
+        verdict = Verdict(candidate.backend, candidate.name, "declined", reason)
+        narrowed.rejected = [verdict, *self.rejected]
         return narrowed
 
     def admit(self, call: Call, candidate: Candidate | None) -> tuple[Candidate, bool]:
@@ -224,7 +249,7 @@ class Route:
         raise self.failure(call)
 
     def _judge(self, candidate: Candidate, call: Call) -> tuple[_Status, str]:
-        if (reason := _decline(candidate, call)) is not None:
+        if (reason := self._decline(candidate, call)) is not None:
             return "declined", reason
         reason = f"priority {candidate.priority}"
         reason += f", {candidate.guarantee}" if candidate.guarantee else ""
@@ -266,17 +291,6 @@ class Route:
                 f" (one named like kitchen-{call.device.type}), or leave deterministic mode."
             )
         return NoKernelError(message)
-
-
-def _decline(candidate: Candidate, call: Call) -> str | None:
-    try:
-        reason = candidate.kernel.accepts.decline(call)
-        if reason is not None and type(reason) is not str:
-            raise TypeError(f"a predicate must return None or a reason, but gave {reason!r}")
-    except Exception as error:
-        error.add_note(f"Raised by the predicate of {candidate.name!r} for {call}")
-        raise
-    return reason
 
 
 def route(call: Call, mode: str, prefer_invariant: bool) -> Route:

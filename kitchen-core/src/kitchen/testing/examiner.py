@@ -172,7 +172,7 @@ def _load(request: Request, device: torch.device) -> dict[str, Candidate]:
         raise RuntimeError(f"{info.name} is {info.status} there: {info.reason}")
     if (identity := Ledger.of(plugin, device).identity()) != request.identity:
         raise RuntimeError(f"it found another device or other code: {identity!r}")
-    return {label(c): c for row in plugin.table().values() for c in row}
+    return {label(c): c for c in plugin.kernels_on(device.type)}
 
 
 def main(request: Request) -> None:

@@ -143,7 +143,6 @@ def subjects(backend: str, device: torch.device) -> list[Subject]:
     """Return a subject for each name among a backend's kernels."""
     plugin = next(plugin for plugin in registry.plugins() if plugin.name == backend)
     named: dict[str, list[Candidate]] = {}
-    for row in plugin.table().values():
-        for candidate in row:
-            named.setdefault(candidate.name, []).append(candidate)
+    for candidate in plugin.kernels_on(device.type):
+        named.setdefault(candidate.name, []).append(candidate)
     return [Subject(candidates, device) for candidates in named.values()]

@@ -31,7 +31,7 @@ def refuse_if_deterministic(module: object, reason: str) -> None:
 
 
 def is_served(ops: tuple[str, ...], device: torch.device) -> bool:
-    """Has an installed backend a kernel for one of these ops? Ask only outside all modes."""
+    """Has an installed backend a kernel above the reference? Ask only outside all modes."""
     return _is_served(ops, device)
 
 
@@ -44,10 +44,10 @@ def _is_served(ops: tuple[str, ...], device: torch.device) -> bool:
     if _process_mode().guarantee or _process_mode().overrides:
         return True
     return any(
-        op.name in ops
+        candidate.kernel.op.name in ops and candidate.priority > 0
         for plugin in registry.plugins()
         if plugin.name not in _CORE_BACKENDS and plugin.serves(device.type)
-        for op in plugin.table()
+        for candidate in plugin.kernels_on(device.type)
     )
 
 

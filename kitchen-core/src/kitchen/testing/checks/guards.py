@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from kitchen.dispatch import modes, plan, registry, selection, tracing
 from kitchen.dispatch.call import Call
+from kitchen.dispatch.kernel import DeclinedError
 from kitchen.dispatch.meta import TensorMeta
 from kitchen.testing.case import Case
 from kitchen.testing.checks.results import gradient_pairs, result_pairs
@@ -65,7 +67,8 @@ class _GuardedOutputs(TorchDispatchMode):
             route = selection.route(call, modes.joined(modes.state.mode, scalars[-1]), False)
             candidate = route.choose(call)
             if candidate is not None and candidate.name == self._subject.name:
-                return self._run(call, tensors)
+                with contextlib.suppress(DeclinedError):
+                    return self._run(call, tensors)
         return function(*args, **kwargs or {})
 
     def _run(self, call: Call, tensors: Sequence[Tensor | None]) -> Any:
