@@ -361,7 +361,7 @@ embedding_backward_op = Op(
     check=_check_embedding_backward,
 )
 logp_backward_op = Op(
-    "logp_backward", family="tokens", reference=_logp_backward, check=_check_logp_backward
+    "logp_backward", family="product", reference=_logp_backward, check=_check_logp_backward
 )
 linear_logp_backward_op = Op(
     "linear_logp_backward",
@@ -415,16 +415,17 @@ embedding_op = Op(
     backward=Backward(_embedding_gradients, saves=("ids",), describes=("weight",)),
     samples=_SAMPLES + "embedding",
 )
+# These two are of `linear`'s family. So in deterministic mode, `linear_logp` has the bits of `logp`
+# on the logits of `linear`.
 logp_op = Op(
     "logp",
-    family="tokens",
+    family="product",
     reference=_logp,
     check=_check_logp,
     check_values=_check_targets,
     backward=Backward(_logp_gradients, ("logits", "targets", *_RESULTS[1:]), _RESULTS),
     samples=_SAMPLES + "logp",
 )
-# It is of `linear`'s family, so that deterministic mode gives both the same logits.
 linear_logp_op = Op(
     "linear_logp",
     family="product",
