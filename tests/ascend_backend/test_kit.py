@@ -61,8 +61,9 @@ def test_values_and_gradients_under_the_sanitizers():
 
 @pytest.mark.slow
 def test_seeded_calls_under_the_sanitizers():
+    """ASan cannot reserve the memory of tensors that reach past 32 bits."""
     tests = [Path(__file__).with_name(name) for name in ("test_same_bits.py", "test_edges.py")]
-    result = sanitized.run("-m", "pytest", "-s", *tests)
+    result = sanitized.run("-m", "pytest", "-s", "-k", "not past_32_bits", *tests)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-6000:]
 
 

@@ -85,7 +85,7 @@ def test_the_first_use_check_guards_the_kernels(run):
 def test_one_command_builds_and_checks_every_kernel(run):
     command = ("-m", "kitchen", "check", "--first-use", "ascend.c", "--device", "npu")
     out, compiled = run(*command, KITCHEN_FIRST_USE=None)
-    assert compiled == 12 and "48 passed" in out, out
+    assert compiled == 12 and out.count(" passed ") == 48, out
 
 
 @pytest.mark.skipif(shutil.which("bisheng"), reason="this machine has CANN's compiler")
