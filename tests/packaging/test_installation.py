@@ -146,3 +146,11 @@ def test_a_backend_brings_its_sources_and_needs_no_device(
     assert set(fresh.run("python", "-c", HEADERS.format(name)).split()) == needed
     assert fresh.backends_that_serve() == {"reference", "torch"}
     assert name in fresh.run("kitchen", "list")
+
+
+def test_uc_compiles_from_its_sdist(fresh, clone, tmp_path):
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, "kitchen-uc", cwd=clone)
+    fresh.install(clone / "kitchen-core", *tmp_path.glob("*.tar.gz"))
+    shutil.rmtree(clone)
+    script = "import torch, kitchen\nwith kitchen.use('uc'): print(kitchen.rms_norm(torch.ones(2)))"
+    assert fresh.run("python", "-c", script) == "tensor([1.0000, 1.0000])\n"

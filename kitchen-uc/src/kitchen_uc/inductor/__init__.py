@@ -1,0 +1,1 @@
+"""Kernels that Inductor compiles from each op's reference."""

@@ -1,0 +1,153 @@
+"""Traces an op's reference into a graph whose sizes are symbols."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.overrides import TorchFunctionMode
+from torch.utils._sympy.printers import PythonPrinter
+
+from kitchen.backend import DeclinedError, Op, TensorMeta
+from kitchen_uc.inductor.forms import INTEGER, NUMBER, Form, Layout
+
+# A reference that loops over a size in Python would unroll into a graph that takes minutes.
+_MOST_OPERATIONS = 500
+
+
+class Trace(NamedTuple):
+    """A graph that takes the tensors that are present, results included, and then the numbers.
+
+    It writes the results, but for those at the places `returned`.
+    """
+
+    graph: torch.fx.GraphModule
+    inputs: list[Any]
+    mode: FakeTensorMode
+    symbols: list[Any]
+    returned: list[int]
+
+    def condition(self) -> str:
+        """Return what has been assumed of the numbers `n` so far, as a Python expression."""
+        names = {symbol: f"n[{index}]" for index, symbol in enumerate(self.symbols)}
+
+        class Printer(PythonPrinter):
+            def _print_Symbol(self, symbol: Any) -> str:
+                return names[symbol]
+
+        assert self.mode.shape_env is not None
+        guards = [f"({Printer().doprint(guard.expr)})" for guard in self.mode.shape_env.guards]
+        return " and ".join(dict.fromkeys(guards)) or "True"
+
+
+class _Budget(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._left = _MOST_OPERATIONS
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        self._left -= isinstance(result, Tensor)
+        if self._left < 0:
+            raise DeclinedError(f"its reference has more than {_MOST_OPERATIONS} operations")
+        return result
+
+
+def _fake(layout: Layout, device: torch.device, number: Callable[[], Any]) -> Tensor:
+    shape = [number() if size == NUMBER else size for size in layout.sizes]
+    strides = layout.strides(shape, number)
+    if layout.aligned:
+        return torch.empty_strided(shape, strides, dtype=layout.dtype, device=device)
+    extent = 1 + sum(size * stride for size, stride in zip(shape, strides, strict=True))
+    return torch.empty(1 + extent, dtype=layout.dtype, device=device).as_strided(shape, strides, 1)
+
+
+def _filled(scalar: Any, number: Callable[[], Any]) -> Any:
+    if type(scalar) is tuple:
+        return tuple(_filled(element, number) for element in scalar)
+    return number() if scalar is INTEGER else scalar
+
+
+def _equate_sizes(op: Op, tensors: Sequence[Tensor | None], scalars: Sequence[Any]) -> None:
+    """The spec's check finds the sizes that are equal, which leaves the graph simple indices."""
+    metas = [t if t is None else TensorMeta.contiguous(t.shape, t.dtype, t.device) for t in tensors]
+    count = op.signature.tensor_count
+    needed = op.check(*metas[:count], *scalars)
+    for result, meta in zip(metas[count:], _listed(op, needed), strict=True):
+        for size, other in zip(result.shape, meta.shape, strict=True) if result else ():
+            torch._check(size == other)
+
+
+def _listed(op: Op, results: Any) -> Sequence[Any]:
+    return results if op.signature.returns_tuple else () if op.writes else (results,)
+
+
+def _return_joined(graph: torch.fx.GraphModule, first_result: int) -> list[int]:
+    """Return a row-major concatenation as it is. C++ would build it first, and then copy it."""
+    inputs, returned = graph.graph.find_nodes(op="placeholder"), {}
+    for write in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        target, value = write.args[:2]
+        if (
+            target in inputs[first_result:]
+            and value.target is torch.ops.aten.cat.default
+            and len(value.users) == 1
+            and all(node.meta["val"].is_contiguous() for node in (target, value))
+        ):
+            returned[inputs.index(target)] = value
+            graph.graph.erase_node(write)
+    graph.graph.output_node().args = (tuple(returned.values()),)
+    graph.graph.set_codegen(torch.fx.graph.CodeGen())
+    graph.recompile()
+    return list(returned)
+
+
+def trace(op: Op, form: Form, numbers: Sequence[int]) -> Trace:
+    """Trace the reference, with a copy of each result into the tensor that the core allocates."""
+    # Sizes that happen to be equal get a symbol each.
+    shapes = ShapeEnv(
+        duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
+    )
+    mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
+    symbols, symbolic = [], []
+    for index, value in enumerate(numbers):
+        source = ConstantSource(f"n{index}")
+        symbols.append(shapes.create_symbol(value, source, DimDynamic.DYNAMIC))
+        symbolic.append(shapes.create_symintnode(symbols[-1], hint=value, source=source))
+
+    unused = iter(symbolic)
+    with mode:
+        fakes = [layout and _fake(layout, form.device, unused.__next__) for layout in form.tensors]
+    integers = list(unused)
+    _equate_sizes(op, fakes, _filled(form.scalars, iter(integers).__next__))
+    present = [fake for fake in fakes if fake is not None]
+
+    def function(*inputs: Any) -> tuple[()]:
+        given, count = iter(inputs), op.signature.tensor_count
+        tensors = [layout and next(given) for layout in form.tensors]
+        scalars = _filled(form.scalars, iter(inputs[len(inputs) - len(integers) :]).__next__)
+        with _Budget():
+            results = _listed(op, op.reference(*tensors[:count], *scalars))
+        for target, result in zip(tensors[count:], results, strict=True):
+            if target is not None:
+                if (result.shape, result.dtype) != (target.shape, target.dtype):
+                    raise DeclinedError("its reference and its check differ on the results")
+                target.copy_(result)
+        return ()
+
+    inputs = [*present, *symbolic]
+    graph = make_fx(function, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*inputs)
+    # As buffers or parameters, the tensors that it makes from literals would become inputs.
+    for name, constant in [*graph.named_buffers(), *graph.named_parameters()]:
+        delattr(graph, name)
+        setattr(graph, name, constant.detach())
+    arguments = sum(layout is not None for layout in form.tensors[: op.signature.tensor_count])
+    returned = _return_joined(graph, arguments) if form.device.type == "cpu" else []
+    return Trace(graph, inputs, mode, symbols, returned)

@@ -1,0 +1,176 @@
+"""What is compiled, when, and how often."""
+
+import concurrent.futures
+import math
+
+import pytest
+import torch
+from torch import Tensor
+
+import kitchen
+import kitchen_uc
+
+LARGE = (256, 256)
+
+
+def served(function, *arguments, **options):
+    with kitchen.trace() as calls:
+        result = function(*arguments, **options)
+    return calls[0].backend, result
+
+
+def norm64(x, weight):
+    wide = x.double()
+    return (wide * (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight).to(x.dtype)
+
+
+def test_a_hundred_lengths_cost_one_compilation_and_the_code_runs(compilations):
+    weight = torch.randn(64)
+    with kitchen.use("uc"):
+        for length in range(2, 102):  # One equals the batch, and one the width.
+            x = torch.randn(3, length, 64)
+            torch.testing.assert_close(kitchen.rms_norm(x, weight), norm64(x, weight))
+        assert compilations() == 1
+        with torch.profiler.profile() as compiled:
+            kitchen.rms_norm(x, weight)
+    with kitchen.use("reference"), torch.profiler.profile() as eager:
+        kitchen.rms_norm(x, weight)
+    assert "aten::rsqrt" in {event.name for event in eager.events()}
+    assert {event.name for event in compiled.events()} == {"kitchen::rms_norm"}
+
+
+def test_a_small_call_compiles_nothing_but_uses_what_is_there(compilations):
+    small, weight = torch.randn(2, 256), torch.ones(256)
+    assert served(kitchen.rms_norm, small, weight)[0] == "reference"
+    assert "too few to compile for" in str(kitchen.explain(kitchen.rms_norm, small, weight))
+    assert kitchen.explain(kitchen.rms_norm, torch.randn(LARGE), weight).backend == "uc"
+    assert compilations() == 0
+    assert served(kitchen.rms_norm, torch.randn(LARGE), weight)[0] == "uc"
+    assert served(kitchen.rms_norm, small, weight)[0] == "uc"
+    assert compilations() == 1
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert served(kitchen.rms_norm, small, weight)[0] == "reference"
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_compiling_ahead_covers_both_passes(compilations):
+    gate, up = torch.randn(2, 3, 8).unbind()
+
+    def step():
+        with kitchen.trace() as calls:
+            kitchen.swiglu(gate.requires_grad_(), up).sum().backward()
+            kitchen.linear(up.double(), up.double())
+        return calls
+
+    calls = step()
+    assert [kitchen_uc.compile_ahead(calls) for _ in range(2)] == [2, 0]
+    assert [call.backend for call in step()] == ["uc", "uc", "reference"]
+    with pytest.raises(TypeError, match=r"`calls` holds a Tensor, but must be the list of a"):
+        kitchen_uc.compile_ahead([gate])
+
+
+def test_intermediate_roundings_are_kept(compilations, define):
+    def twice_rounded(x: Tensor) -> Tensor:
+        return ((x * 1.1).float() * 3.3).to(x.dtype)
+
+    x = torch.randn(LARGE).bfloat16()
+    backend, found = served(define(twice_rounded).call, x)
+    assert backend == "uc" and torch.equal(found, twice_rounded(x))
+    assert not torch.equal(found, (x.float() * 1.1 * 3.3).bfloat16())
+
+
+def test_a_branch_on_a_size_or_an_integer_gets_code_of_its_own(compilations, define):
+    def branching(x: Tensor, shift: int) -> Tensor:
+        return (x + shift if x.shape[0] > 10 else x - shift) * x.new_tensor([*range(x.shape[1])])
+
+    op = define(branching)
+    with kitchen.use("uc"):
+        for rows, shift in [(12, 2), (5, 3), (20, 9), (4, 100)]:
+            x = torch.randn(rows, 20)
+            assert torch.equal(op.call(x, shift), branching(x, shift))
+    assert compilations() == 2
+
+
+def test_a_reference_that_fixes_a_size_stops_compiling_unasked(compilations, define, monkeypatch):
+    from kitchen_uc.inductor import kernels
+
+    def fixing(x: Tensor) -> Tensor:
+        return x * math.log(len(x))
+
+    monkeypatch.setattr(kernels, "_MOST_COMPILATIONS", 1)
+    op = define(fixing)
+    backends = [served(op.call, torch.ones(rows, 256))[0] for rows in (256, 257, 256)]
+    assert backends == ["uc", "reference", "uc"]
+
+
+def reads_data(x: Tensor) -> Tensor:
+    return x * x.flatten()[0].item()
+
+
+def unrolls(x: Tensor) -> Tensor:
+    for _ in range(600):
+        x = x + 1
+    return x
+
+
+@pytest.mark.parametrize(
+    ("reference", "reason"), [(reads_data, "depends on data"), (unrolls, "500 operations")]
+)
+def test_what_cannot_be_compiled_goes_to_the_reference(reference, reason, compilations, define):
+    op, x = define(reference), torch.randn(LARGE)
+    with pytest.warns(RuntimeWarning, match=reason):
+        backend, found = served(op.call, x)
+    assert backend == "reference" and torch.equal(found, reference(x))
+    assert reason in str(kitchen.explain(op, x))
+    with kitchen.use("uc"), pytest.raises(kitchen.NoKernelError, match=reason):
+        op.call(x)
+
+
+def test_an_index_out_of_range_raises_and_the_process_lives(compilations, define):
+    def pick(x: Tensor, index: Tensor) -> Tensor:
+        return x.gather(-1, index) * 2
+
+    op, x = define(pick), torch.randn(LARGE)
+    assert served(op.call, x, torch.zeros(LARGE, dtype=torch.int64))[0] == "uc"
+    with pytest.raises(RuntimeError, match="index out of bounds"):
+        op.call(x, torch.full(LARGE, 256))
+
+
+def test_threads_share_one_compilation(compilations):
+    def work(rows):
+        x, weight = torch.randn(256 + rows, 256), torch.randn(256)
+        with torch.inference_mode(rows % 2 == 0), torch.autocast("cpu", enabled=rows % 3 == 0):
+            backend, found = served(kitchen.rms_norm, x, weight)
+        torch.testing.assert_close(found, norm64(x, weight))
+        return backend
+
+    with concurrent.futures.ThreadPoolExecutor(6) as threads:
+        assert set(threads.map(work, range(24))) == {"uc"}
+    assert compilations() == 1
+
+
+def test_it_compiles_from_inside_a_compiled_function(compilations):
+    x, weight = torch.randn(LARGE, requires_grad=True), torch.randn(256)
+    compiled = torch.compile(lambda x: kitchen.rms_norm(x * 2, weight).sin(), fullgraph=True)
+    with kitchen.trace() as calls:
+        (found,) = torch.autograd.grad(compiled(x).sum(), x)
+    (expected,) = torch.autograd.grad(norm64(x * 2, weight).sin().sum(), x)
+    assert [call.backend for call in calls] == ["uc", "uc"]
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_hundred_variants_hit_no_limit(compilations, define):
+    def scaled(x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    op = define(scaled)
+    with kitchen.use("uc"):
+        for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
+            for rank in range(1, 6):
+                for factor in (0.5, 1.5, 2.5, 3.5, 4.5):
+                    x = torch.randn([3] * rank).to(dtype)
+                    assert torch.equal(op.call(x, factor), x * factor)
+    assert compilations() == 100

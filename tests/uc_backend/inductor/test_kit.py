@@ -1,0 +1,41 @@
+"""The conformance kit, on code that is really compiled.
+
+Each dtype and layout of a case costs a compilation of seconds, and the whole kit has thousands. So
+these run its checks on a part of its cases. `kitchen check uc.inductor` runs them all.
+"""
+
+import pytest
+
+import kitchen.testing
+from kitchen.backend import ops
+from kitchen.dispatch.meta import dtype_name
+from kitchen.testing.suite import samples_of
+
+# Its reference reads the lengths of the sequences on the host.
+DECLINED = {"attention_varlen"}
+SAMPLED = [op.name for op in ops if op.samples and op.name not in DECLINED]
+
+
+def passes(op, cases, device, checks="*"):
+    filters = [f"uc.inductor/{op}/{checks}/{case}" for case in cases]
+    report = kitchen.testing.check(*filters, device=device)
+    report.assert_passed()
+    assert report.counts["declined"] == 0
+
+
+@pytest.mark.parametrize(
+    ("op", "case"),
+    [("add_rms_norm", "small.bf16"), ("rotary_", "small.fp16"), ("logp", "small.fp32")],
+)
+def test_a_few_cases(op, case, device):
+    passes(op, [case, f"{case}.*_nan"], device, checks="[mvgn]*")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", SAMPLED)
+def test_every_op_on_its_varied_sample(op, device):
+    """The NaN and the infinities need no code of their own."""
+    valid = samples_of(ops[op]).valid
+    sample = next((s for s in valid if s.varied), valid[0])
+    case = f"{sample.name}.{dtype_name(sample.dtypes[-1])}"
+    passes(op, [case, *[f"{case}.*_nan", f"{case}.*_inf"] * sample.varied], device)
