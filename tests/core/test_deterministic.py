@@ -163,3 +163,17 @@ def test_a_select_hook_cannot_undo_the_pytorch_flag(
 ):
     add_plugin("tuner", kitchen_select=lambda candidates: candidates[-1])
     assert served(kitchen.silu, x) == "invariant"
+
+
+def test_one_fast_kernel_does_not_win_a_family_for_a_slow_order(core_alone, add_backend, x):
+    def kernels(priorities):
+        return [
+            Kernel(op, op.reference, guarantee=INVARIANT, priority=priority)
+            for op, priority in zip((ops.linear, ops.logp), priorities, strict=True)
+        ]
+
+    add_backend("uneven", *kernels([40, 100]))
+    add_backend("even", *kernels([45, 45]))
+    with kitchen.deterministic():
+        assert kitchen.explain(kitchen.linear, x, x).backend == "even"
+        assert kitchen.explain(kitchen.logp, x, torch.zeros(3, dtype=torch.int64)).backend == "even"

@@ -159,13 +159,14 @@ class Route:
         """Pick an order of arithmetic, with no regard to the op, so that all of a family agree.
 
         After the user's wishes, the order with the most ops wins, so that a backend with one fast
-        kernel does not leave the rest of the family unserved. Then priority decides.
+        kernel does not leave the rest of the family unserved. Then its op of lowest priority
+        decides, since that is where a slow order loses its time.
         """
 
         def merit(order: str) -> tuple[int, int, int, str]:
             members = [candidate for candidate in family if candidate.order == order]
             ops = {member.kernel.op for member in members}
-            priority = max(member.priority for member in members)
+            priority = min(max(m.priority for m in members if m.kernel.op is op) for op in ops)
             return min(map(self._rank, members)), -len(ops), -priority, order
 
         return min({candidate.order for candidate in family}, key=merit)
