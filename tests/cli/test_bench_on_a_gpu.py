@@ -178,6 +178,12 @@ def test_the_report_names_the_gpu_and_ignores_the_hosts_matrix_units(gpu, monkey
     assert [row.name for row in benchmark.rows(device=CUDA)] == list(ROWS)
 
 
+def test_large_products_and_attention_also_run_on_matrix_units():
+    twins = {name for name, row in ROWS.items() if row.target is targets.CUDA_INVARIANT}
+    assert {"linear 512x4096x12288 invariant", "attention causal 4096 invariant backward"} <= twins
+    assert {ROWS[name].target.on(CUDA, torch.bfloat16).level for name in twins} == {"invariant"}
+
+
 @pytest.mark.parametrize(
     ("target", "names"),
     [
@@ -200,11 +206,12 @@ def test_each_row_has_the_target_that_fits_it(target, names, dtype):
     assert {ROWS[name].target.on(CUDA, dtype) for name in names} == {target}
 
 
-def test_every_target_has_its_peers_and_none_is_against_tensor_cores():
+def test_every_target_has_its_peers_and_no_portable_one_is_against_tensor_cores():
     for row in ROWS.values():
         limits = row.target.on(CUDA, torch.bfloat16).limits
         needed = {peer for limit in limits for peer in limit.peers} - {"allowed", "torch"}
-        assert needed <= {peer.name for peer in row.peers} - {"stock"}, row.name
+        assert needed <= {peer.name for peer in row.peers}, row.name
+        assert "stock" not in needed or row.target is targets.CUDA_INVARIANT, row.name
 
 
 def test_strict_passes_over_a_row_without_a_target(gpu, command, monkeypatch):

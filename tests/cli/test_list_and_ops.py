@@ -56,6 +56,7 @@ def test_ops_shows_guarantees_and_limits(command, add_backend):
     assert silu["kernels"][0] == {
         "name": "fast",
         "backend": "fast",
+        "devices": ["cpu"],
         "priority": 900,
         "guarantee": "portable",
         "accepts": wide.description,

@@ -77,11 +77,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _first_use(plugin: Plugin, candidate: Candidate, device: torch.device | None) -> str | None:
-    if not candidate.kernel.untested or plugin.backend is None:
+    if not candidate.kernel.untested:
         return None
-    if device is None or not plugin.serves(device.type):
+    if device is None or not candidate.serves(device.type):
         try:
-            device = torch.device((plugin.backend.devices or ("cpu",))[0])
+            device = torch.device((candidate.devices or ("cpu",))[0])
         except RuntimeError:  # PyTorch learns of some device types only from the vendor's library.
             return "untested"
     return Ledger.of(plugin, device).standing(candidate).status
@@ -108,13 +108,19 @@ def _notes(*notes: str | None) -> list[Text]:
     return [Text(f"({note})", _STYLES.get(note, "yellow")) for note in notes if note]
 
 
+def _devices(candidate: Candidate) -> list[Text]:
+    """Name the device types of a kernel that lacks some of its backend's."""
+    own = candidate.kernel.devices
+    return [Text(f" on {', '.join(own)}", "dim")] if own else []
+
+
 def _cell(entries: Sequence[_Entry]) -> Text:
     lines = []
     for candidate, _, first_use in entries:
         name = f"{candidate.kernel.name}: " if candidate.kernel.name else ""
         guarantee = candidate.guarantee
         lines.append(Text(f"{name}{guarantee}", "green") if guarantee else Text(f"{name}yes"))
-        lines += _notes(first_use)
+        lines += _devices(candidate) + _notes(first_use)
     return Text("\n").join(lines) or Text("-", "dim")
 
 
@@ -145,7 +151,7 @@ def _limits(chosen: Sequence[Op], kernels: _Kernels) -> Table:
             notes = _notes(None if available else "unavailable", first_use)
             table.add_row(
                 "" if index else op.name,
-                Text("\n").join([Text(candidate.name), *notes]),
+                Text("\n").join([Text(candidate.name), *_devices(candidate), *notes]),
                 str(candidate.priority),
                 str(candidate.guarantee),
                 candidate.kernel.accepts.description,
@@ -162,6 +168,7 @@ def _as_json(op: Op, kernels: _Kernels) -> dict[str, Any]:
             {
                 "name": candidate.name,
                 "backend": candidate.backend,
+                "devices": candidate.devices and list(candidate.devices),
                 "priority": candidate.priority,
                 "guarantee": str(candidate.guarantee),
                 "accepts": candidate.kernel.accepts.description,

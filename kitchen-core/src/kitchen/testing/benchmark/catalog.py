@@ -48,7 +48,8 @@ def rows(more: Iterable[Row] = (), device: torch.device = CPU) -> list[Row]:
         except Exception as error:  # Whatever one plugin's data raises, the others go on.
             message = f"the benchmark leaves {op.name} out: {summary(error)}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-    twins = matrix_units.default_mode_rows(found.values()) if device.type == "cpu" else []
+    twins_of = {"cpu": matrix_units.default_mode_rows, "cuda": matrix_units.invariant_rows}
+    twins = twins_of[device.type](found.values()) if device.type in twins_of else []
     every = [*found.values(), *twins, ImportTime()]
     return sorted(every, key=lambda row: targets.rank(row.target))
 

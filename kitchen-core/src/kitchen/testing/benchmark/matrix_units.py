@@ -79,3 +79,13 @@ def default_mode_rows(rows: Iterable[Any]) -> list[Any]:
         for row in rows
         if MATRIX in row.peers and present()
     ]
+
+
+def invariant_rows(rows: Iterable[Any]) -> list[Any]:
+    """For a GPU, return each large product and attention again, with matrix units allowed."""
+    changes = {"target": targets.CUDA_INVARIANT, "peers": (STOCK,), "headline": False}
+    return [
+        dataclasses.replace(row, label=f"{row.label} invariant", **changes)
+        for row in rows
+        if MATRIX in row.peers and row.target in (targets.PRODUCT, targets.ATTENTION)
+    ]

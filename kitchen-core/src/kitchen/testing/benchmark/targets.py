@@ -107,6 +107,11 @@ CUDA_PRODUCT = Target(
     (Limit(1 / 0.7, ("fp32",), "70% of the speed of fp32 without TF32"),),
     portable=True,
 )
+CUDA_INVARIANT = Target(
+    "Products and attention on matrix units",
+    (Limit(1 / 0.8, ("stock",), "80% of the speed of stock"),),
+    invariant=True,
+)
 CUDA_LAUNCH = Target("The host's time for a call on a tiny tensor", (at_most(2, "torch.add"),))
 
 #: By model. These are what comfy-kitchen reports for its own kernels on a 910B3.
@@ -185,7 +190,7 @@ LINEAR_LOGP_MEMORY = _portable(
 _ORDER = (
     *(CUDA_BANDWIDTH, *NPU_ROPE.values(), ROPE, RMS_ROPE, FUSED, NO_SLOWER),
     *(PRODUCT, ONE_ROW, SMALL_PRODUCT, DET_GEMM, ATTENTION, ONE_QUERY, OTHER_ATTENTION),
-    *(LOGP, LINEAR_LOGP, OTHER_TOKENS, MODEL, DECODING, DEFAULT_MODE),
+    *(LOGP, LINEAR_LOGP, OTHER_TOKENS, MODEL, DECODING, DEFAULT_MODE, CUDA_INVARIANT),
     *(CUDA_LAUNCH, TINY, NEW_SHAPE, MEMORY, ATTENTION_MEMORY, LINEAR_LOGP_MEMORY, IMPORT),
 )
 
