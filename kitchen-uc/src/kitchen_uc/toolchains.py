@@ -83,10 +83,13 @@ def target(device: torch.device) -> str:
         features = [name for name, value in torch.cpu.get_capabilities().items() if value is True]
         name = torch.cpu.get_capabilities().get("cpu_name")
         return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {' '.join(sorted(features))}"
+    module = getattr(torch, device.type, None)
+    if module is None or (device.index or 0) >= module.device_count():
+        return "absent"  # `explain` may ask about it.
     import importlib_metadata
 
     packages = importlib_metadata.packages_distributions()
     names = sorted({*packages.get("triton", ()), *packages.get("torch_npu", ())})
     versions = [f"{name} {importlib_metadata.version(name)}" for name in names]
-    model = torch.get_device_module(device.type).get_device_name(device)
+    model = module.get_device_name(device)
     return ", ".join([model, *versions])

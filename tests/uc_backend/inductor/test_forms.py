@@ -1,14 +1,17 @@
 """A form with its numbers says all about a call, and a digest all about a reference."""
 
+import array
 import functools
 import random
+import sys
 import types
 
 import pytest
 import torch
 
 from kitchen.backend import Call, TensorMeta, ops
-from kitchen_uc.inductor import forms, identity
+from kitchen_uc import toolchains
+from kitchen_uc.inductor import forms, identity, kernels
 
 
 def test_a_layout_and_its_numbers_give_back_the_strides():
@@ -59,9 +62,37 @@ def in_a_module(factor):
         lambda factor: functools.partial(torch.mul, other=factor),
         lambda factor: Settings(factor).apply,
         lambda factor: functools.cache(lambda x: x * factor),
+        lambda factor: eval("lambda x: x * table", {"table": array.array("b", [factor])}),
         in_a_module,
     ],
 )
 def test_the_digest_follows_all_that_a_reference_reaches(make):
     first, again, other = (identity.digest(make(factor)) for factor in (2, 2, 3))
     assert first == again != other
+
+
+def test_the_digest_follows_a_late_import_and_another_ops_reference(monkeypatch):
+    def reference(x):
+        from late_library import factor
+
+        return ops.silu.reference(x) * factor
+
+    library = types.ModuleType("late_library")
+    monkeypatch.setitem(sys.modules, "late_library", library)
+    digests = set()
+    for factor, formula in [(2, torch.sin), (3, torch.sin), (3, torch.cos)]:
+        library.factor = factor
+        monkeypatch.setattr(ops.silu, "reference", formula)
+        digests.add(identity.digest.__wrapped__(reference))
+    assert len(digests) == 3
+
+
+def test_a_device_that_is_not_here_can_be_explained(monkeypatch):
+    monkeypatch.setattr(toolchains, "triton_devices", lambda: ("xpu",))
+    (kernel,) = [k for k in kernels.table(("xpu",)) if k.op is ops.silu]
+    small, large = (
+        Call(ops.silu, (TensorMeta.contiguous((size,), torch.bfloat16, "xpu:9"),), ())
+        for size in (8, 1 << 20)
+    )
+    assert kernel.untested and "too few" in kernel.volunteers.decline(small)
+    assert kernel.volunteers.decline(large) is None and kernel.accepts.decline(large) is None

@@ -55,6 +55,9 @@ _DEPENDS_ON_DATA = (
 )
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
+#: Held by `torch.compile` too, since tracing changes state that all threads share.
+lock = compile_lock
+
 
 def compiled(op: Op, form: Form, numbers: Sequence[int]) -> Code:
     """Compile an op for a form, or raise `DeclinedError`.
@@ -62,7 +65,7 @@ def compiled(op: Op, form: Form, numbers: Sequence[int]) -> Code:
     The caller may be deep inside autograd, a profiler or a compiled graph, and may have configured
     Inductor. All that belongs to its thread, so a new one does the work.
     """
-    with compile_lock, concurrent.futures.ThreadPoolExecutor(1, "kitchen-uc") as worker:
+    with lock, concurrent.futures.ThreadPoolExecutor(1, "kitchen-uc") as worker:
         try:
             return worker.submit(_compile, op, form, numbers).result()
         except DeclinedError:
@@ -137,7 +140,7 @@ def _skip_needless_roundings(module: torch.fx.GraphModule) -> None:
 
 def _generate(trace: tracing.Trace, options: dict[str, Any]) -> tuple[Code, bool]:
     """Return the code, and whether its C++ checks an index."""
-    graphs = []
+    graphs: list[Any] = []
 
     def inner(graph: torch.fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
         if len(inputs) != len(trace.inputs):

@@ -6,8 +6,12 @@ PyTorch and the standard library count by their versions.
 
 from __future__ import annotations
 
+import contextlib
+import dis
 import functools
 import hashlib
+import importlib
+import logging
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -15,7 +19,7 @@ from typing import Any
 
 import torch
 
-from kitchen.backend import Op
+from kitchen.backend import Op, ops
 
 _LITERALS = (types.NoneType, types.EllipsisType, int, float, complex, str, bytes, torch.dtype)
 
@@ -30,15 +34,31 @@ def _names(code: types.CodeType) -> list[str]:
     return sorted({*code.co_names}.union(*inner))
 
 
+def _imported(function: types.FunctionType) -> Iterator[types.ModuleType]:
+    """Yield the modules that a function imports in its body, absolutely or from its package."""
+    package = function.__globals__.get("__package__")
+    for instruction in dis.get_instructions(function):
+        if instruction.opname == "IMPORT_NAME" and not _is_versioned(instruction.argval):
+            for name in (instruction.argval, f"{package}.{instruction.argval}".rstrip(".")):
+                with contextlib.suppress(ImportError, ValueError):
+                    yield importlib.import_module(name)
+
+
 def _of_function(function: types.FunctionType) -> Iterator[Any]:
     names = _names(function.__code__)
     yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
-    cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    values = cells + [function.__globals__[name] for name in names if name in function.__globals__]
+    values = [function.__globals__[name] for name in names if name in function.__globals__]
+    values += _imported(function)
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # It may be empty.
+            values.append(cell.cell_contents)
     modules = set()
     for value in values:  # The list grows: `package.module.function` has three steps.
         yield value
-        if isinstance(value, types.ModuleType) and not _is_versioned(value.__name__):
+        if value is ops:
+            mentioned = [*names, *function.__code__.co_consts]
+            yield from (op for op in ops if op.name in mentioned)
+        elif isinstance(value, types.ModuleType) and not _is_versioned(value.__name__):
             if value not in modules:
                 values += [vars(value)[name] for name in names if name in vars(value)]
             modules.add(value)
@@ -50,6 +70,10 @@ def _parts(value: Any) -> Iterator[Any]:
         yield value.reference
     elif isinstance(value, torch.Tensor):
         yield from (value.dtype, value.shape, repr(value.tolist()))
+    elif hasattr(type(value), "tobytes"):  # The `repr` of a large array leaves most of it out.
+        yield from (repr(value), value.tobytes())
+    elif isinstance(value, logging.Logger):
+        yield value.name
     elif isinstance(value, types.CodeType):
         yield from (value.co_code, value.co_names, value.co_consts)
     elif isinstance(value, types.ModuleType):

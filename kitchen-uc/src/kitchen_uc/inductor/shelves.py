@@ -89,7 +89,7 @@ class Shelf:
                 f"torch {torch.__version__} lacks what it needs ({error})"
             ) from error
 
-        with compiling.compile_lock:
+        with compiling.lock:
             self._read()  # Another thread or process may have been first.
             if (code := self.find(numbers)) is None:
                 self._write(code := compiling.compiled(self._op, self._form, numbers))

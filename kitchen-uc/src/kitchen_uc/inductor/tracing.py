@@ -62,7 +62,7 @@ class _Budget(TorchFunctionMode):
 
 
 def _fake(layout: Layout, device: torch.device, number: Callable[[], Any]) -> Tensor:
-    shape = [number() if size == NUMBER else size for size in layout.sizes]
+    shape: list[Any] = [number() if size == NUMBER else size for size in layout.sizes]
     strides = layout.strides(shape, number)
     if layout.aligned:
         return torch.empty_strided(shape, strides, dtype=layout.dtype, device=device)
