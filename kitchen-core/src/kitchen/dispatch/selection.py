@@ -163,11 +163,11 @@ class Route:
         decides, since that is where a slow order loses its time.
         """
 
-        def merit(order: str) -> tuple[int, int, int, str]:
+        def merit(order: str) -> tuple[int, int, list[int], str]:
             members = [candidate for candidate in family if candidate.order == order]
             ops = {member.kernel.op for member in members}
-            priority = min(max(m.priority for m in members if m.kernel.op is op) for op in ops)
-            return min(map(self._rank, members)), -len(ops), -priority, order
+            best = [max(m.priority for m in members if m.kernel.op is op) for op in ops]
+            return min(map(self._rank, members)), -len(ops), [-p for p in sorted(best)], order
 
         return min({candidate.order for candidate in family}, key=merit)
 
