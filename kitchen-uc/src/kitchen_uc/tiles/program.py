@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -129,6 +130,9 @@ class Program:
         crowded: bool = False,
     ) -> None:
         """Add a launch. The kernel takes those of `arguments` that it names."""
+        if self.chip.is_npu:
+            # There an assert writes to a buffer that Triton's launcher passes only on request.
+            asserts &= os.environ.get("TRITON_DEVICE_PRINT", "").lower() in ("true", "1")
         options: dict[str, Any] = {"debug": asserts, "sanitize_overflow": False}
         if not self.chip.is_npu:
             options |= {"enable_fp_fusion": False, **dict(self.chip.options)}

@@ -201,8 +201,9 @@ def hidden(
 def recomputed(exponents: tensor, normaliser: tensor, mask: tensor) -> tensor:
     """Return the weights. Beside a mask near `LOWEST`, the LSE's rounding could overflow them."""
     logarithms = exponents - normaliser
-    if mask is not None:
-        logarithms = tl.where(logarithms > 0, 0.0, logarithms)
+    if mask is not None:  # noqa: SIM102 (Triton 3.2 evaluates both sides of `and`)
+        if mask.dtype.element_ty.is_floating():
+            logarithms = tl.where(logarithms > 0, 0.0, logarithms)
     return tl.exp2(logarithms)
 
 

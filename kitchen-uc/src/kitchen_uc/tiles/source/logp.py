@@ -10,7 +10,11 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from kitchen_uc.tiles.source.addressing import load_tile, offsets, tile_at
-from kitchen_uc.tiles.source.arithmetic import INFINITY, LN_2, LOWEST, row_sums
+from kitchen_uc.tiles.source.arithmetic import INFINITY, LN_2, LOWEST, not_a_number, row_sums
+
+# What stands for the target of a row that takes no part. An unknown one gives NaN.
+_IGNORED = constexpr(-1)
+_UNKNOWN = constexpr(-2)
 
 
 @triton.jit
@@ -52,14 +56,15 @@ def read_targets(
     rows: tensor, ignore_index: tensor, vocabulary: tensor,
     ROWS: constexpr,
 ) -> None:  # fmt: skip
-    """found = targets, as contiguous int32, with -1 for a row that takes no part."""
+    """found = targets, as contiguous int32, and negative for a row that takes no part."""
     row = (first_program + tl.program_id(0)) * ROWS + tl.arange(0, ROWS)
     has_row = row < rows
     target = _of_rows(targets, targets_row, row, has_row).to(tl.int64)
     counts = has_row & (target != ignore_index)
     known = (target >= 0) & (target < vocabulary)
     tl.device_assert(known | ~counts, "`targets` must lie within the vocabulary, or be ignored")
-    tl.store(found + row, tl.where(counts & known, target, -1).to(tl.int32), has_row)
+    target = tl.where(counts, tl.where(known, target, _UNKNOWN), _IGNORED)
+    tl.store(found + row, target.to(tl.int32), has_row)
 
 
 @triton.jit(do_not_specialize=["first_program", "rows", "first_id", "leaves"])
@@ -74,7 +79,7 @@ def summarise(
     row, block = _place(first_program + tl.program_id(0), columns, ROWS, WIDTH)
     column = block * WIDTH + tl.arange(0, WIDTH)
     has_row = row < rows
-    target = tl.load(targets + row, has_row, -1)
+    target = tl.load(targets + row, has_row, _IGNORED)
     row_offsets = offsets(row, logits_row, has_row, UNIT)
     values = _counted_rows(
         logits, row_offsets, has_row, target,
@@ -127,13 +132,14 @@ def join_leaves(
         if moments is not None:
             lane_moments += tl.fma(shifts, scaled, tl.load(moments + place, inside, 0.0) * scales)
 
-    target = tl.load(targets + row, has_row, -1)
+    target = tl.load(targets + row, has_row, _IGNORED)
     counts = target >= 0
     logit = tl.load(chosen + tl.where(counts, offsets(row, leaves) + target // LEAF, 0))
     total = row_sums(lane_totals, NPU)
     logarithm = tl.log(total)
     shifted = tl.div_rn(logit - peak, temperature)
-    tl.store(logp + row, tl.where(counts, shifted - logarithm, 0.0), has_row)
+    instead = tl.where(target == _UNKNOWN, not_a_number(), 0.0)
+    tl.store(logp + row, tl.where(counts, shifted - logarithm, instead), has_row)
     if entropy is not None:
         found = tl.fma(tl.div_rn(row_sums(lane_moments, NPU), total), -LN_2, logarithm)
         tl.store(entropy + row, tl.where(counts, found, 0.0), has_row)
@@ -184,7 +190,7 @@ def logit_gradients(
     row, block = _place(first_program + tl.program_id(0), columns, ROWS, WIDTH)
     column = block * WIDTH + tl.arange(0, WIDTH)
     has_row = row < rows
-    target = tl.load(targets + row, has_row, -1)
+    target = tl.load(targets + row, has_row, _IGNORED)
     values = _counted_rows(
         logits, offsets(row, logits_row, has_row, UNIT), has_row, target,
         offsets(column, logits_column), column < columns, UNMASKED, NPU,
@@ -215,7 +221,7 @@ def select_rows(
     row, block = _place(first_program + tl.program_id(0), columns, ROWS, WIDTH)
     column = block * WIDTH + tl.arange(0, WIDTH)
     has_row = row < rows
-    target = tl.load(targets + row, has_row, -1)
+    target = tl.load(targets + row, has_row, _IGNORED)
     values = _counted_rows(
         given, offsets(row, given_row, has_row, UNIT), has_row, target,
         offsets(column, given_column), column < columns, UNMASKED, NPU,

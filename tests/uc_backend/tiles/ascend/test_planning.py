@@ -1,0 +1,55 @@
+"""Real launches, through Ascend's compiler as far as it goes without CANN. Nothing is run."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.compiler.errors import MLIRCompilationError
+
+import kitchen
+from uc_backend.tiles import calls
+from uc_backend.tiles.ascend.planner import planning
+from uc_backend.tiles.stand_in import launches_of
+
+
+@pytest.fixture(scope="module", autouse=True)
+def planner():
+    with planning():
+        yield
+
+
+def test_every_kernel_fits_the_memory_of_a_910b():
+    compiled = set()
+    for name, call in (calls.COMMON | calls.OTHERS).items():
+        for launch in launches_of("910B", call):
+            compiled.add(launch.name)
+            assert (b"@mma_tile" in launch.binary) == (launch.name in calls.ON_MATRIX_UNITS), name
+    assert compiled == calls.every_kernel()
+
+
+def test_no_launch_has_more_programs_than_a_910b_takes():
+    launches = launches_of("910B", lambda: calls.linear(2**16 + 1))
+    assert [launch.programs for launch in launches[:2]] == [65535, 65]
+
+
+@pytest.mark.parametrize("printing", [False, True])
+def test_asserts_are_compiled_only_if_the_launcher_passes_their_buffer(printing, monkeypatch):
+    monkeypatch.setenv("TRITON_DEVICE_PRINT", str(printing))
+    launches = launches_of("910B", lambda: kitchen.logp(calls.empty(3, 40), calls.zeros(3)))
+    assert (b"@assert" in launches[0].binary) == printing
+
+
+@triton.jit
+def _gather(given, places, out, count, SIZE: tl.constexpr, GATHERS: tl.constexpr):
+    index = tl.arange(0, SIZE)
+    place = tl.load(places + index) if GATHERS else index
+    tl.store(out + index, tl.exp(tl.load(given + place, index < count, 0.0)))
+
+
+@pytest.mark.parametrize(
+    ("size", "gathers", "fault"), [(2**16, False, "ub overflow"), (64, True, "lost their masks")]
+)
+def test_a_planted_fault_is_found(size, gathers, fault):
+    tensors = torch.ones(size), torch.zeros(size, dtype=torch.int32), torch.ones(size)
+    with pytest.raises(MLIRCompilationError, match=fault):
+        launches_of("910B", lambda: _gather[(1,)](*tensors, 9, size, gathers))

@@ -1,0 +1,128 @@
+"""Calls to compile. Between them they launch every kernel, and take each of its branches.
+
+Their tensors are never read, so they are left unwritten.
+"""
+
+import functools
+import importlib
+import pkgutil
+
+import torch
+from triton.runtime import JITFunction
+
+import kitchen
+from kitchen_uc.tiles import source
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+ON_MATRIX_UNITS = {"product", "attention", "of_queries", "of_keys"}
+
+
+def every_kernel():
+    names = (f"{source.__name__}.{found.name}" for found in pkgutil.iter_modules(source.__path__))
+    values = [value for name in names for value in vars(importlib.import_module(name)).values()]
+    jitted = [value for value in values if isinstance(value, JITFunction)]
+    return {kernel.__name__ for kernel in jitted if kernel.arg_names[:1] == ["first_program"]}
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, requires_grad=dtype.is_floating_point)
+
+
+def zeros(*shape):
+    return torch.zeros(shape, dtype=torch.int64)
+
+
+def both_ways(function, *arguments, **options):
+    results = function(*arguments, **options)
+    results = results if isinstance(results, tuple) else (results,)
+    leaves = [tensor for tensor in (*arguments, *options.values()) if _is_wanted(tensor)]
+    torch.autograd.grad(results, leaves, [torch.empty_like(result) for result in results])
+
+
+def _is_wanted(tensor):
+    return isinstance(tensor, torch.Tensor) and tensor.requires_grad
+
+
+def linear(rows=2048, dtype=BF16):
+    both_ways(kitchen.linear, empty(rows, 1024, dtype=dtype), empty(4096, 1024, dtype=dtype))
+
+
+def attention(size=128, dtype=BF16, queries=512, heads=8, causal=True, **options):
+    q, k = empty(2, heads, queries, size, dtype=dtype), empty(2, 2, 512, size, dtype=dtype)
+    both_ways(
+        kitchen.attention, q, k, torch.empty_like(k).requires_grad_(), causal=causal, **options
+    )
+
+
+def _tables():
+    """No stride steps through these rows, tokens or batch entries."""
+    both_ways(kitchen.linear, empty(4, 65, 256)[:, :64], empty(512, 256))
+    a, b = empty(2, 96, 3, 64).transpose(1, 2), empty(2, 1, 64, 40)
+    with torch.no_grad():
+        kitchen.gemm(a, b, empty(3, 1, 40), alpha=0.5)
+
+
+def _ones():
+    """Triton turns an argument that equals 1 into a constant."""
+    both_ways(kitchen.linear, empty(1, 1), empty(1, 1))
+    both_ways(kitchen.logp, empty(1, 1), zeros(1))
+    both_ways(kitchen.attention, *(empty(1, 1, 1, 1) for _ in "qkv"), causal=True)
+
+
+def _logp():
+    options = {"temperature": 0.7, "return_entropy": True}
+    both_ways(kitchen.logp, empty(64, 4096), zeros(64))
+    both_ways(kitchen.logp, empty(2, 9, 1003)[:, :8], zeros(2, 9)[:, 1:].int(), **options)
+    both_ways(kitchen.logp, empty(5, 3, 40).transpose(0, 1), zeros(3, 5))
+
+
+def _linear_logp():
+    head = empty(256, 512), empty(8192, 512), zeros(256), empty(8192)
+    both_ways(kitchen.linear_logp, *head, return_entropy=True)
+
+
+def _varlen():
+    starts = torch.tensor([0, 100, 512], dtype=torch.int32)
+    tensors = empty(512, 8, 128), empty(512, 2, 128), empty(512, 2, 128)
+    both_ways(kitchen.attention_varlen, *tensors, starts, starts, causal=True, return_lse=True)
+
+
+def _prefix():
+    prefix, own = ([empty(*lines, 2, 200, 128) for _ in "kv"] for lines in ([2], [2, 3]))
+    q = empty(2, 3, 8, 200, 128)
+    both_ways(kitchen.prefix_shared_attention, q, *prefix, *own, causal=True)
+
+
+def _flags(*shape):
+    return torch.ones(shape, dtype=torch.bool)
+
+
+#: What models spend their time in.
+COMMON = {
+    "linear": linear,
+    "attention": attention,
+    "attention, head size 64": functools.partial(attention, 64),
+    "attention_varlen": _varlen,
+}
+
+OTHERS = {
+    "linear, decoding": functools.partial(linear, 1),
+    "linear, fp16": functools.partial(linear, dtype=FP16),
+    "linear, fp32": functools.partial(linear, dtype=FP32),
+    "linear, mixed": lambda: both_ways(kitchen.linear, empty(99, 77), empty(33, 77, dtype=FP32)),
+    "tables": _tables,
+    "ones": _ones,
+    "logp": _logp,
+    "linear_logp": _linear_logp,
+    "attention, padded": lambda: attention(key_padding_mask=_flags(2, 512), window=99, softcap=9.0),
+    "attention, boolean mask": lambda: attention(64, causal=False, attn_mask=_flags(512, 512)),
+    "attention, additive mask": lambda: attention(
+        attn_mask=empty(512, 512), key_padding_mask=_flags(2, 512)
+    ),
+    "attention, fp16": lambda: attention(40, FP16, heads=6, causal=False, out_dtype=FP32),
+    "attention, fp32": functools.partial(attention, 128, FP32),
+    "attention, head size 256": functools.partial(attention, 256),
+    "attention, head size 512": functools.partial(attention, 512),
+    "attention, fp32 and head size 512": functools.partial(attention, 512, FP32),
+    "prefix_shared_attention": _prefix,
+}
