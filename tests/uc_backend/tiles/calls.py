@@ -43,8 +43,8 @@ def _is_wanted(tensor):
     return isinstance(tensor, torch.Tensor) and tensor.requires_grad
 
 
-def linear(rows=2048, dtype=BF16):
-    both_ways(kitchen.linear, empty(rows, 1024, dtype=dtype), empty(4096, 1024, dtype=dtype))
+def linear(rows=2048, columns=4096, dtype=BF16):
+    both_ways(kitchen.linear, empty(rows, 1024, dtype=dtype), empty(columns, 1024, dtype=dtype))
 
 
 def attention(size=128, dtype=BF16, queries=512, heads=8, causal=True, **options):
@@ -106,7 +106,7 @@ COMMON = {
 }
 
 OTHERS = {
-    "linear, decoding": functools.partial(linear, 1),
+    "linear, decoding": functools.partial(linear, 1, 512),
     "linear, fp16": functools.partial(linear, dtype=FP16),
     "linear, fp32": functools.partial(linear, dtype=FP32),
     "linear, mixed": lambda: both_ways(kitchen.linear, empty(99, 77), empty(33, 77, dtype=FP32)),
@@ -123,6 +123,6 @@ OTHERS = {
     "attention, fp32": functools.partial(attention, 128, FP32),
     "attention, head size 256": functools.partial(attention, 256),
     "attention, head size 512": functools.partial(attention, 512),
-    "attention, fp32 and head size 512": functools.partial(attention, 512, FP32),
+    "attention, fp32 and head size 256": functools.partial(attention, 256, FP32),
     "prefix_shared_attention": _prefix,
 }

@@ -67,7 +67,7 @@ def test_every_kernel_compiles_and_fits_shared_memory(chip):
             compiled.add(launch.name)
             if launch.name in ON_MATRIX_UNITS:
                 found = listing.matrix_instructions(launch)
-                if "fp32" in name or "mixed" in name:
+                if re.search(r"tt\.dot .*xf32> \* ", launch.text("ttir")):
                     assert not re.search("tf32|xf32|f16", " ".join(found)), name
                 else:
                     assert found, name

@@ -44,7 +44,7 @@ def ones(*shape, dtype=torch.float32):
         (lambda: kitchen.linear(ones(2, 3), ones(4, 3, dtype=torch.float64)), "weight is fp64"),
         (lambda: kitchen.gemm(ones(2, 2), ones(2, 2), out_dtype=torch.float64), "result is fp64"),
         (lambda: kitchen.linear(ones(1, 2**29), ones(1, 2**29)), r"2\^29 rows or columns"),
-        (lambda: kitchen.attention(*[ones(1, 1, 1, 8)] * 2, ones(1, 1, 1, 513)), "head size 513"),
+        (lambda: kitchen.attention(*[ones(1, 1, 1, 8)] * 2, ones(1, 1, 1, 257)), "size 257, more"),
     ],
 )
 def test_a_limit_is_declined_with_its_reason(call, reason):

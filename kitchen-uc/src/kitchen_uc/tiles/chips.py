@@ -37,6 +37,7 @@ class Chip(NamedTuple):
         longest_run: One loop of a product sums so many parts, in up to three tiles of registers.
         elements: The size of a tile in a kernel that is bound by memory.
         is_npu: It gathers slowly, has a compiler of its own, and takes none of a GPU's options.
+        mixes_tensors: Its compiler lets one load read from two tensors.
         options: For the compiler.
         crowded_options: More of them, for a kernel that runs out of registers.
     """
@@ -48,18 +49,19 @@ class Chip(NamedTuple):
     longest_run: int = 4
     elements: int = 4096
     is_npu: bool = False
+    mixes_tensors: bool = False
     options: tuple[tuple[str, Any], ...] = ()
     crowded_options: tuple[tuple[str, Any], ...] = ()
 
 
-_SMALL = {64: Tile(32, 32), 128: Tile(32, 16), 256: Tile(16, 16), 512: Tile(16, 16, 8, 1)}
+_SMALL = {64: Tile(32, 32), 128: Tile(32, 16), 256: Tile(16, 16)}
 _GPU_SINGLES = Tiles(Tile(64, 16, stages=3), _SMALL, _SMALL, _SMALL)
 
 # Without this, ptxas may answer a lack of registers by taking only 32.
 _ALL_REGISTERS = (("maxnreg", 255),)
 _AMPERE = Chip(
     Tiles(
-        Tile(128, 64, 8, 3),
+        Tile(128, 64, 8, 4),
         {64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(64, 32), 512: Tile(32, 16)},
         {64: Tile(128, 64, 8, 3), 128: Tile(128, 32, 8, 3), 256: Tile(64, 16), 512: Tile(16, 16)},
         {64: Tile(128, 64, 8, 3), 128: Tile(128, 16, 8, 3), 256: Tile(32, 16), 512: Tile(16, 16)},
@@ -67,6 +69,7 @@ _AMPERE = Chip(
     _GPU_SINGLES,
     few_programs=54,
     most_programs=2**31 - 1,
+    mixes_tensors=True,
     crowded_options=_ALL_REGISTERS,
 )
 _HOPPER = Chip(
@@ -79,13 +82,23 @@ _HOPPER = Chip(
     _GPU_SINGLES,
     few_programs=66,
     most_programs=2**31 - 1,
+    mixes_tensors=True,
     crowded_options=_ALL_REGISTERS,
+)
+# The sums of 128 keys, with those of the careful phase, would not fit its tensor memory.
+_BLACKWELL = _HOPPER._replace(
+    halves=_HOPPER.halves._replace(of_keys=_HOPPER.halves.of_keys | {128: Tile(64, 32, 4, 3)})
 )
 _AMD = Chip(
     Tiles(
         Tile(128, 64, 8),
         {128: Tile(128, 64, 8), 256: Tile(64, 32), 512: Tile(32, 16, stages=1)},
-        {128: Tile(128, 32, 8), 256: Tile(64, 16), 512: Tile(16, 16, stages=1)},
+        {
+            64: Tile(128, 64, 8),
+            128: Tile(128, 32, 8),
+            256: Tile(64, 16),
+            512: Tile(16, 16, stages=1),
+        },
         {64: Tile(64, 32), 128: Tile(64, 16), 256: Tile(32, 16), 512: Tile(16, 16, stages=1)},
     ),
     _GPU_SINGLES,
@@ -111,5 +124,5 @@ _ASCEND = Chip(
 def chip_of(backend: str, architecture: int | str) -> Chip:
     """Take the fields of Triton's `GPUTarget`."""
     if backend == "cuda":
-        return _HOPPER if int(architecture) // 10 in (9, 10) else _AMPERE
+        return {9: _HOPPER, 10: _BLACKWELL, 11: _BLACKWELL}.get(int(architecture) // 10, _AMPERE)
     return {"hip": _AMD, "npu": _ASCEND}[backend]

@@ -20,7 +20,8 @@ PRIORITY = BELOW_TORCH + 5
 
 # Indices count in 32 bits, with room to add a few of them. Offsets have 64.
 _MOST_INDICES = 2**29
-_WIDEST_HEAD = 512
+# The smallest tiles of longer heads would not fit the shared memory of every GPU.
+_HEAD_BYTES = 1024
 
 
 def _decline_doubles(call: Call) -> str | None:
@@ -40,15 +41,16 @@ def _decline_long_axes(call: Call) -> str | None:
 
 def _decline_wide_heads(call: Call) -> str | None:
     for name in ("q", "v_prefix" if "prefix" in call.op.name else "v"):
-        if (size := call[name].shape[-1]) > _WIDEST_HEAD:
-            return f"{name} has the head size {size}, more than {_WIDEST_HEAD}"
+        size, most = call[name].shape[-1], _HEAD_BYTES // call[name].dtype.itemsize
+        if size > most:
+            return f"{name} has the head size {size}, more than {most}"
     return None
 
 
 _MATRICES = Predicate("fp32/fp16/bf16", _decline_doubles) & Predicate(
     "fewer than 2^29 rows and columns", _decline_long_axes
 )
-_HEADS = _MATRICES & Predicate(f"head size at most {_WIDEST_HEAD}", _decline_wide_heads)
+_HEADS = _MATRICES & Predicate("head size at most 512, or 256 in fp32", _decline_wide_heads)
 
 # A module of `families` has a function with the name of each of its ops.
 _FAMILIES = {

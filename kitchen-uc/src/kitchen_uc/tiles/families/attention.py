@@ -88,6 +88,7 @@ class Problem:
             "cap": softcap * math.log2(math.e) if softcap else None,
             "CAUSAL": causal,
             "NPU": program.chip.is_npu,
+            "MIXES": program.chip.mixes_tensors,
             "K_SIZE": q.width,
             "K_WIDTH": self.widths[0],
             "V_SIZE": v.width,
@@ -140,7 +141,9 @@ class Problem:
         passes += [(CAREFUL, CAREFUL)] if careful or self.has_mask else []
         if self.program.chip.is_npu:
             passes = [(CAREFUL, CAREFUL)]
-        spoiled = self.program.scratch(programs, dtype=torch.int32) if len(passes) > 1 else None
+        spoiled = None
+        if len(passes) > 1:
+            spoiled = self.program.scratch(programs, tile.rows, dtype=torch.int8)
         arguments = self.arguments | arguments | {"spoiled": spoiled}
         arguments |= {"ROWS": tile.rows, "DEPTH": tile.depth}
         for first, last in passes:

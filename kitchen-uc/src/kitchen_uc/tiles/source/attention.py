@@ -29,11 +29,12 @@ from kitchen_uc.tiles.source.attention_tiles import (
     blocks_of,
     hidden,
     is_done,
-    is_spoiled,
     keys_seen,
     load_keys,
     load_rows,
     locate,
+    mark,
+    not_finite,
     products,
     scaled,
     store_rows,
@@ -55,12 +56,12 @@ def attention(
     tiles: tensor, heads: tensor, group: tensor, responses: tensor,
     queries: tensor, keys: tensor, shared_keys: tensor, window: tensor, factor: tensor, cap: tensor,
     CAUSAL: constexpr, FIRST_PHASE: constexpr, LAST_PHASE: constexpr, NPU: constexpr,
-    PACK: constexpr, ROWS: constexpr, DEPTH: constexpr,
+    MIXES: constexpr, PACK: constexpr, ROWS: constexpr, DEPTH: constexpr,
     K_SIZE: constexpr, K_WIDTH: constexpr, V_SIZE: constexpr, V_WIDTH: constexpr,
 ) -> None:  # fmt: skip
     """k2 and v2 are a response's own. A tile holds `PACK` heads that share their keys."""
     program = first_program + tl.program_id(0)
-    if is_done(spoiled, program, FIRST_PHASE):
+    if is_done(spoiled, program, FIRST_PHASE, ROWS):
         return
     sequence, pack, tile, first_query, queries, first_key, keys = locate(
         program, tiles, heads // PACK, spans, queries, keys, True
@@ -107,11 +108,11 @@ def attention(
             key = number if key_places is None else tl.load(key_places + number, has_key, 0)
             k_rows = load_keys(
                 k, k_token, k_channel, k2, k2_token, k2_channel,
-                key, has_key, shared_keys, K_SIZE, K_WIDTH, UNMASKED, NPU,
+                key, has_key, shared_keys, K_SIZE, K_WIDTH, UNMASKED, MIXES,
             )  # fmt: skip
             v_rows = load_keys(
                 v, v_token, v_channel, v2, v2_token, v2_channel,
-                key, has_key, shared_keys, V_SIZE, V_WIDTH, UNMASKED, NPU,
+                key, has_key, shared_keys, V_SIZE, V_WIDTH, UNMASKED, MIXES,
             )  # fmt: skip
             exponents, _ = scaled(products(q_rows, k_rows), factor, cap)
             if phase != INTERIOR:
@@ -131,7 +132,7 @@ def attention(
                 sums = multiply_add(weights.to(v_rows.dtype), v_rows, sums * rescale)
 
     if FIRST_PHASE != CAREFUL and spoiled is not None:
-        tl.store(spoiled + program, is_spoiled(sums, has_row))
+        mark(spoiled, program, has_row & not_finite(sums))
     total = row_sums(lanes, NPU)
     result = tl.where(is_finite(sums), sums * tl.div_rn(1.0, total)[:, None], not_a_number())
     at = offsets(sequence, out_sequence) + offsets(head, out_head) + offsets(token, out_token)

@@ -22,11 +22,12 @@ from kitchen_uc.tiles.source.attention_tiles import (
     blocks_of,
     hidden,
     is_done,
-    is_spoiled,
     keys_seen,
     load_keys,
     load_rows,
     locate,
+    mark,
+    not_finite,
     products,
     recomputed,
     scaled,
@@ -95,12 +96,12 @@ def of_queries(
     queries: tensor, keys: tensor, shared_keys: tensor, window: tensor,
     factor: tensor, cap: tensor, scale: tensor,
     CAUSAL: constexpr, FIRST_PHASE: constexpr, LAST_PHASE: constexpr, NPU: constexpr,
-    PACK: constexpr, ROWS: constexpr, DEPTH: constexpr,
+    MIXES: constexpr, PACK: constexpr, ROWS: constexpr, DEPTH: constexpr,
     K_SIZE: constexpr, K_WIDTH: constexpr, V_SIZE: constexpr, V_WIDTH: constexpr,
 ) -> None:  # fmt: skip
     """The gradient of q, and ds. For that, the only phase must be the careful one."""
     program = first_program + tl.program_id(0)
-    if is_done(spoiled, program, FIRST_PHASE):
+    if is_done(spoiled, program, FIRST_PHASE, ROWS):
         return
     sequence, pack, tile, first_query, queries, first_key, keys = locate(
         program, tiles, heads // PACK, spans, queries, keys, True
@@ -150,11 +151,11 @@ def of_queries(
             key = number if key_places is None else tl.load(key_places + number, has_key, 0)
             k_rows = load_keys(
                 k, k_token, k_channel, k2, k2_token, k2_channel,
-                key, has_key, shared_keys, K_SIZE, K_WIDTH, UNMASKED, NPU,
+                key, has_key, shared_keys, K_SIZE, K_WIDTH, UNMASKED, MIXES,
             )  # fmt: skip
             v_rows = load_keys(
                 v, v_token, v_channel, v2, v2_token, v2_channel,
-                key, has_key, shared_keys, V_SIZE, V_WIDTH, UNMASKED, NPU,
+                key, has_key, shared_keys, V_SIZE, V_WIDTH, UNMASKED, MIXES,
             )  # fmt: skip
             exponents, slope = scaled(products(q_rows, k_rows), factor, cap)
             pulls = products(upstream, v_rows)
@@ -175,7 +176,7 @@ def of_queries(
                 sums = multiply_add((ds * slope).to(k_rows.dtype), k_rows, sums)
 
     if FIRST_PHASE != CAREFUL and spoiled is not None:
-        tl.store(spoiled + program, is_spoiled(sums, live))
+        mark(spoiled, program, live & not_finite(sums))
     if dq is not None:
         at = offsets(sequence, dq_sequence) + offsets(head, dq_head) + offsets(token, dq_token)
         store_rows(dq, at, has_row, dq_channel, tl.where(live[:, None], sums * scale, 0.0), K_SIZE)
@@ -229,7 +230,7 @@ def of_keys(
     those that take no part are at the ends. If there are gaps, they leave the work to it.
     """
     program = first_program + tl.program_id(0)
-    if is_done(spoiled, program, FIRST_PHASE):
+    if is_done(spoiled, program, FIRST_PHASE, ROWS):
         return
     batch, key_head, tile, first_query, queries, first_key, keys = locate(
         program, tiles, heads // group, spans, queries, keys, False
@@ -324,8 +325,7 @@ def of_keys(
                     k_sums = multiply_add(ds.to(q_rows.dtype), q_rows, k_sums)
 
     if FIRST_PHASE != CAREFUL:
-        failed = is_spoiled(k_sums, live) | is_spoiled(v_sums, live)
-        tl.store(spoiled + program, failed | has_gaps.to(tl.int32))
+        mark(spoiled, program, live & (has_gaps | not_finite(k_sums) | not_finite(v_sums)))
     if dk is not None:
         dk += offsets(batch, dk_sequence) + offsets(key_head, dk_head)
         result = tl.where(live[:, None], k_sums * scale, 0.0)

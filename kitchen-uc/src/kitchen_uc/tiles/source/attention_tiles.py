@@ -7,8 +7,8 @@ A tile goes through its blocks in up to three phases, each a loop of its own: `L
 only some of its rows see, the `INTERIOR` that needs no mask, and `TRAILING` blocks.
 
 A weight of 0 does not hide a NaN from a matrix unit, and those phases take no heed of that. They
-mark a tile whose result is not finite as `spoiled`. A second launch, whose only phase is `CAREFUL`,
-does those tiles again. Where every term is finite, it gives the same bits.
+mark a row whose result is not finite as `spoiled`. A second launch, whose only phase is `CAREFUL`,
+does its tile again. Where every term is finite, it gives the same bits.
 """
 
 import triton
@@ -130,7 +130,7 @@ def load_keys(
     shared: tensor, shared_token: tensor, shared_channel: tensor,
     own: tensor, own_token: tensor, own_channel: tensor,
     key: tensor, has_key: tensor, shared_keys: tensor,
-    SIZE: constexpr, WIDTH: constexpr, UNMASKED: constexpr, NPU: constexpr,
+    SIZE: constexpr, WIDTH: constexpr, UNMASKED: constexpr, MIXES: constexpr,
 ) -> tensor:  # fmt: skip
     """Load keys or values. Those from `shared_keys` on are a response's own, if it has any."""
     shared_rows = offsets(key, shared_token)
@@ -139,7 +139,7 @@ def load_keys(
     else:
         own_rows = offsets(key - shared_keys, own_token)
         is_shared = key < shared_keys
-        if NPU:  # One load cannot read two tensors there.
+        if not MIXES:
             is_own = key >= shared_keys
             rows = tl.where(
                 is_shared[:, None],
@@ -225,14 +225,20 @@ def add_visible(weights: tensor, visible: tensor, rows: tensor, sums: tensor) ->
 
 
 @triton.jit
-def is_spoiled(sums: tensor, live: tensor) -> tensor:
-    return tl.max(tl.where(live, tl.max(tl.where(is_finite(sums), 0, 1), 1), 0), 0)
+def not_finite(sums: tensor) -> tensor:
+    return tl.max(tl.where(is_finite(sums), 0, 1), 1) > 0
 
 
 @triton.jit
-def is_done(spoiled: tensor, program: tensor, FIRST_PHASE: constexpr) -> tensor:
+def mark(spoiled: tensor, program: tensor, rows: tensor) -> None:
+    at = spoiled + program.to(tl.int64) * rows.shape[0] + tl.arange(0, rows.shape[0])
+    tl.store(at, rows.to(tl.int8))
+
+
+@triton.jit
+def is_done(spoiled: tensor, program: tensor, FIRST_PHASE: constexpr, ROWS: constexpr) -> tensor:
     """Has an earlier launch left this program nothing to do?"""
     done = False
     if FIRST_PHASE == CAREFUL and spoiled is not None:
-        done = tl.load(spoiled + program) == 0
+        done = tl.max(tl.load(spoiled + program.to(tl.int64) * ROWS + tl.arange(0, ROWS)), 0) == 0
     return done

@@ -43,9 +43,8 @@ def _counted_rows(
 
 
 @triton.jit
-def _exponents(logits: tensor, peak: tensor, factor: tensor) -> tensor:
-    """Keep them finite, so that a logit of minus infinity adds 0 to the entropy. NaN stays."""
-    exponents = (logits - peak[:, None]) * factor
+def _bounded(exponents: tensor) -> tensor:
+    """As a factor of its own power of 0, minus infinity would give NaN. A NaN stays."""
     return tl.where(exponents < -256.0, -256.0, exponents)
 
 
@@ -87,13 +86,13 @@ def summarise(
     )  # fmt: skip
 
     peak = tl.maximum(tl.max(values, 1), LOWEST)
-    exponents = _exponents(values, peak, factor)
+    exponents = (values - peak[:, None]) * factor
     powers = tl.exp2(exponents)
     leaf = offsets(row, leaves) + first_id // WIDTH + block
     tl.store(peaks + leaf, peak, has_row)
     tl.store(totals + leaf, row_sums(powers, NPU), has_row)
     if moments is not None:
-        tl.store(moments + leaf, row_sums(powers * exponents, NPU), has_row)
+        tl.store(moments + leaf, row_sums(powers * _bounded(exponents), NPU), has_row)
 
     last = tl.minimum((block + 1) * WIDTH, columns) - 1
     nearest = tl.minimum(tl.maximum(target - first_id, block * WIDTH), last)
@@ -125,7 +124,7 @@ def join_leaves(
         leaf = first + tl.arange(0, WIDTH)
         place = offsets(row, leaves)[:, None] + leaf[None, :]
         inside = has_row[:, None] & (leaf < leaves)[None, :]
-        shifts = _exponents(tl.load(peaks + place, inside, LOWEST), peak, factor)
+        shifts = _bounded((tl.load(peaks + place, inside, LOWEST) - peak[:, None]) * factor)
         scales = tl.exp2(shifts)
         scaled = tl.load(totals + place, inside, 0.0) * scales
         lane_totals += scaled
@@ -196,10 +195,10 @@ def logit_gradients(
         offsets(column, logits_column), column < columns, UNMASKED, NPU,
     )  # fmt: skip
 
-    exponents = _exponents(values, tl.load(peaks + row, has_row), factor)
+    exponents = (values - tl.load(peaks + row, has_row)[:, None]) * factor
     pull = tl.load(bases + row, has_row)[:, None]
     if slopes is not None:
-        pull = tl.fma(exponents, tl.load(slopes + row, has_row)[:, None], pull)
+        pull = tl.fma(_bounded(exponents), tl.load(slopes + row, has_row)[:, None], pull)
     spread = tl.exp2(exponents) * pull
     at_target = tl.load(at_targets + row, has_row)[:, None]
     is_target = (first_id + column)[None, :] == target[:, None]
