@@ -23,11 +23,11 @@ demo: env ## Run a language model through Kitchen, and time the kernels
 test: $(TOX) ## Run every check that needs no further tool
 	@$(TOX) run-parallel --parallel-no-spinner; status=$$?; \
 	echo "Left out, for make test-all:" $$($(TOX) list --no-desc -m extended); \
-	echo "Left out, for a machine with a GPU or an NPU: cuda ascend"; \
+	echo "Left out, for a machine with a GPU or an NPU: cuda uc-gpu ascend"; \
 	exit $$status
 
 test-all: $(TOX) ## Also run the slow checks, and those that need qemu, sanitizers or hipRTC
-	$(TOX) run-parallel --parallel-no-spinner -e ALL --skip-env '^(cuda|ascend)$$'
+	$(TOX) run-parallel --parallel-no-spinner -e ALL --skip-env '^(cuda|uc-gpu|ascend)$$'
 
 ascend-report: $(TOX) ## On an Ascend NPU: run every check and the benchmark, into ascend-report.txt
 	$(PYTHON) -c "import torch, torch_npu; assert torch.npu.is_available(), 'this needs an NPU'"
