@@ -34,9 +34,13 @@ def _silu(x: Tensor) -> Tensor:
     return functional.silu(widen(x)).to(x.dtype)
 
 
+def _may_ignore_approximate(x: Tensor) -> bool:
+    """PyTorch's operators may take the tanh form on an outside device, whatever is asked for."""
+    return x.device.type == torch._C._get_privateuse1_backend_name()
+
+
 def _wide_gelu(x: Tensor, approximate: str) -> Tensor:
-    # PyTorch's operator may take the tanh form on an outside device, whatever it is asked for.
-    if approximate == "none" and x.device.type == torch._C._get_privateuse1_backend_name():
+    if approximate == "none" and _may_ignore_approximate(x):
         return 0.5 * x * torch.erfc(-x / math.sqrt(2))
     return functional.gelu(x, approximate=approximate)
 
@@ -80,12 +84,20 @@ def _gelu_slope(x: Tensor, approximate: str) -> Tensor:
     return sigmoid * (1 + x * (1 - sigmoid) * factor * (1 + 3 * 0.044715 * x * x))
 
 
+def _through_gelu(grad: Tensor, x: Tensor, approximate: str) -> Tensor:
+    # In fp64 this is the oracle, so it keeps the tail that PyTorch's 1 + erf cancels away.
+    if approximate == "none" and x.dtype == torch.float32 and not _may_ignore_approximate(x):
+        gradient: Tensor = torch.ops.aten.gelu_backward(grad, x)
+        return gradient
+    return grad * _gelu_slope(x, approximate)
+
+
 def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
     return (widen(grad) * _silu_slope(widen(x))).to(x.dtype)
 
 
 def _gelu_backward(grad: Tensor, x: Tensor, approximate: str) -> Tensor:
-    return (widen(grad) * _gelu_slope(widen(x), approximate)).to(x.dtype)
+    return _through_gelu(widen(grad), widen(x), approximate).to(x.dtype)
 
 
 def _swiglu_backward(
@@ -110,8 +122,7 @@ def _geglu_backward(
 ) -> tuple[Tensor | None, Tensor | None]:
     grad_gate = None
     if want_gate:
-        slope = _gelu_slope(widen(gate), approximate)
-        grad_gate = (widen(grad) * widen(up) * slope).to(gate.dtype)
+        grad_gate = _through_gelu(widen(grad) * widen(up), widen(gate), approximate).to(gate.dtype)
     return grad_gate, _geglu(gate, grad, approximate) if want_up else None
 
 
