@@ -81,6 +81,36 @@ def test_intermediate_roundings_are_kept(compilations, define):
     assert not torch.equal(found, (x.float() * 1.1 * 3.3).bfloat16())
 
 
+@pytest.mark.parametrize(
+    ("order", "shape"),
+    [((0, 2, 1, 3), (1, 3, 5, 8)), ((0, 2, 3, 1), (2, 3, 5, 8)), ((3, 1, 0, 2), (2, 3, 1, 8))],
+)
+def test_a_concatenation_is_built_in_the_layout_of_its_result(order, shape, compilations, define):
+    def swapped(x: Tensor) -> Tensor:
+        return torch.cat([x[..., 3:] * 2, x[..., :3] + 1], -1)
+
+    x = torch.empty_permuted(shape, order).normal_()
+    with kitchen.use("uc"):
+        found = define(swapped).call(x)
+    assert torch.equal(found, swapped(x)) and found.permute(order).is_contiguous()
+
+
+def test_a_small_call_takes_one_thread_and_leaves_the_setting():
+    from kitchen_uc.inductor import threads
+
+    def failing(arguments):
+        raise KeyError(torch.get_num_threads())
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with pytest.raises(KeyError, match="1"):
+            threads.alone(failing)([])
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_a_branch_on_a_size_or_an_integer_gets_code_of_its_own(compilations, define):
     def branching(x: Tensor, shift: int) -> Tensor:
         return (x + shift if x.shape[0] > 10 else x - shift) * x.new_tensor([*range(x.shape[1])])

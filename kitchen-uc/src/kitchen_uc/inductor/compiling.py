@@ -1,4 +1,4 @@
-"""Runs Inductor on a traced reference. It and `tracing` hold our use of the private API."""
+"""Runs Inductor on a traced reference. With `tracing` and `rewriting`, it uses private API."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from kitchen.backend import DeclinedError, Op, ops
-from kitchen_uc.inductor import tracing, wrapper
+from kitchen_uc.inductor import rewriting, tracing, wrapper
 from kitchen_uc.inductor.code import Code
 from kitchen_uc.inductor.forms import Form
 
@@ -127,17 +127,6 @@ def _compile(op: Op, form: Form, numbers: Sequence[int]) -> Code:
     return code
 
 
-def _skip_needless_roundings(module: torch.fx.GraphModule) -> None:
-    """To keep roundings, Inductor rounds each 16-bit operand again. An input has no need of it."""
-    widening = torch.ops.prims.convert_element_type.default
-    for node in module.graph.find_nodes(op="call_function", target=widening):
-        source = node.args[0]
-        while getattr(source.target, "is_view", False):
-            source = source.args[0]
-        if node.args[1] == torch.float32 and source.op == "placeholder":
-            node.meta.pop("low_precision_pointwise_barrier", None)
-
-
 def _generate(trace: tracing.Trace, options: dict[str, Any]) -> tuple[Code, bool]:
     """Return the code, and whether its C++ checks an index."""
     graphs: list[Any] = []
@@ -145,7 +134,7 @@ def _generate(trace: tracing.Trace, options: dict[str, Any]) -> tuple[Code, bool
     def inner(graph: torch.fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
         if len(inputs) != len(trace.inputs):
             raise DeclinedError("its reference has hidden inputs")
-        _skip_needless_roundings(graph)
+        rewriting.skip_needless_roundings(graph)
         graphs.append(compile_fx_inner(graph, inputs, **settings))
         return graphs[-1]
 

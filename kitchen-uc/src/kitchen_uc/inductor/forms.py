@@ -35,6 +35,16 @@ class Layout(NamedTuple):
     steps: tuple[tuple[int, int | str | None], ...]
     aligned: bool
 
+    @property
+    def is_dense(self) -> bool:
+        return [step for _, step in self.steps] == [1, *[None] * len(self.steps)][: len(self.steps)]
+
+    @property
+    def order(self) -> list[int]:
+        """The axes from the outermost on."""
+        longer = [axis for axis, _ in reversed(self.steps)]
+        return [longer.pop(0) if size == NUMBER else at for at, size in enumerate(self.sizes)]
+
     def strides(self, shape: Sequence[Any], number: Callable[[], Any]) -> list[Any]:
         """Return the strides for a shape. `number` gives the irregular ones in turn."""
         strides: list[Any] = [None] * len(shape)

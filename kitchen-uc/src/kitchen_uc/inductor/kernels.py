@@ -12,11 +12,13 @@ import torch
 
 from kitchen.backend import Call, DeclinedError, Kernel, Op, Predicate, ops
 from kitchen_uc import toolchains
-from kitchen_uc.inductor import forms, shelves
+from kitchen_uc.inductor import forms, shelves, threads
 
 # With this many elements the reference takes about 50 microseconds, so a compilation pays after
 # some hundred passes through a model.
 _LEAST_ELEMENTS = 2**16
+# Fewer elements take less time than it does to share them out.
+_LEAST_TO_SHARE = 2**15
 # A reference that fixes a size would otherwise be compiled for every length.
 _MOST_COMPILATIONS = 4
 
@@ -25,6 +27,10 @@ _BELOW_REFERENCE = -1
 
 _is_present = functools.partial(operator.is_not, None)
 _is_autocasting = torch._C._is_any_autocast_enabled
+
+
+def _elements(call: Call) -> int:
+    return sum(meta.numel for meta in call.tensors + call.outputs if meta is not None)
 
 
 def _decline(call: Call) -> str | None:
@@ -42,8 +48,7 @@ def _decline_unasked(call: Call) -> str | None:
     shelf = shelves.shelf(call.op, form)
     if shelf.find(numbers) is not None:
         return None
-    elements = sum(meta.numel for meta in call.tensors + call.outputs if meta is not None)
-    if elements < _LEAST_ELEMENTS:
+    if (elements := _elements(call)) < _LEAST_ELEMENTS:
         return f"{elements} elements are too few to compile for; name uc, or compile ahead"
     if shelf.compilations >= _MOST_COMPILATIONS:
         return "its reference needs new code for each size; name uc to compile it anyway"
@@ -57,6 +62,8 @@ _GAINS = Predicate(f"compiled already, or {_LEAST_ELEMENTS} elements", _decline_
 def _prepare(call: Call) -> Callable[..., object]:
     form, numbers = forms.split(call)
     function = shelves.shelf(call.op, form).function(numbers)
+    if call.device.type == "cpu" and _elements(call) < _LEAST_TO_SHARE and _fuses(call.op):
+        function = threads.alone(function)
 
     def launch(*tensors: torch.Tensor | None) -> None:
         arguments = [*filter(_is_present, tensors), *numbers]

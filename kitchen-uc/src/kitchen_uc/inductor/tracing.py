@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._sympy.printers import PythonPrinter
 
 from kitchen.backend import DeclinedError, Op, TensorMeta
+from kitchen_uc.inductor import rewriting
 from kitchen_uc.inductor.forms import INTEGER, NUMBER, Form, Layout
 
 # A reference that loops over a size in Python would unroll into a graph that takes minutes.
@@ -90,25 +91,6 @@ def _listed(op: Op, results: Any) -> Sequence[Any]:
     return results if op.signature.returns_tuple else () if op.writes else (results,)
 
 
-def _return_joined(graph: torch.fx.GraphModule, first_result: int) -> list[int]:
-    """Return a row-major concatenation as it is. C++ would build it first, and then copy it."""
-    inputs, returned = graph.graph.find_nodes(op="placeholder"), {}
-    for write in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
-        target, value = write.args[:2]
-        if (
-            target in inputs[first_result:]
-            and value.target is torch.ops.aten.cat.default
-            and len(value.users) == 1
-            and all(node.meta["val"].is_contiguous() for node in (target, value))
-        ):
-            returned[inputs.index(target)] = value
-            graph.graph.erase_node(write)
-    graph.graph.output_node().args = (tuple(returned.values()),)
-    graph.graph.set_codegen(torch.fx.graph.CodeGen())
-    graph.recompile()
-    return list(returned)
-
-
 def trace(op: Op, form: Form, numbers: Sequence[int]) -> Trace:
     """Trace the reference, with a copy of each result into the tensor that the core allocates."""
     # Sizes that happen to be equal get a symbol each.
@@ -148,6 +130,9 @@ def trace(op: Op, form: Form, numbers: Sequence[int]) -> Trace:
     for name, constant in [*graph.named_buffers(), *graph.named_parameters()]:
         delattr(graph, name)
         setattr(graph, name, constant.detach())
+    if form.device.type != "cpu":
+        return Trace(graph, inputs, mode, symbols, [])
     arguments = sum(layout is not None for layout in form.tensors[: op.signature.tensor_count])
-    returned = _return_joined(graph, arguments) if form.device.type == "cpu" else []
-    return Trace(graph, inputs, mode, symbols, returned)
+    results = dict(enumerate(filter(None, form.tensors[op.signature.tensor_count :]), arguments))
+    rewriting.store_roots(graph)
+    return Trace(graph, inputs, mode, symbols, rewriting.return_joined(graph, results))
