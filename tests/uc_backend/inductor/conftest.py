@@ -1,5 +1,6 @@
 """Each test starts with no compiled code, in memory or on disk."""
 
+import collections
 import importlib.util
 import itertools
 
@@ -20,8 +21,9 @@ def compilations(monkeypatch, tmp_path):
 
     monkeypatch.setenv("KITCHEN_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(shelves, "_shelves", {})
+    monkeypatch.setattr(shelves, "compilations", collections.Counter())
     registry.forget_choices()
-    yield lambda: sum(shelf.compilations for shelf in shelves._shelves.values())
+    yield shelves.compilations.total
     registry.forget_choices()
 
 

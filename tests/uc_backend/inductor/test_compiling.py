@@ -1,7 +1,9 @@
 """What is compiled, when, and how often."""
 
 import concurrent.futures
+import functools
 import math
+import warnings
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 import kitchen
 import kitchen_uc
+from kitchen.backend import TensorMeta
 
 LARGE = (256, 256)
 
@@ -95,6 +98,75 @@ def test_a_concatenation_is_built_in_the_layout_of_its_result(order, shape, comp
     assert torch.equal(found, swapped(x)) and found.permute(order).is_contiguous()
 
 
+def test_a_concatenation_of_one_part_keeps_its_place(compilations, define):
+    def shifted(x: Tensor, count: int) -> Tensor:
+        sums = x.cumsum(0)
+        return torch.cat([sums[1:], sums[:count]])
+
+    op = define(
+        shifted,
+        lambda x, count: TensorMeta.contiguous(
+            (x.shape[0] - 1 + count, x.shape[1]), x.dtype, x.device
+        ),
+    )
+    x = torch.randint(9, (5, 8)).float()
+    with kitchen.use("uc"):
+        found = op.call(x, 0)
+    assert torch.equal(found, shifted(x, 0)) and found.storage_offset() == 0
+
+
+def test_a_table_that_a_reference_caches_has_data(compilations, define):
+    table = functools.cache(lambda dtype: torch.linspace(0, 1, 256, dtype=dtype))
+
+    def ramped(x: Tensor) -> Tensor:
+        return x * table(x.dtype)
+
+    op = define(ramped)
+    for shape, backend in [(LARGE, "uc"), ((256,), "reference"), ((2, *LARGE), "uc")]:
+        x = torch.randn(shape)
+        found = served(op.call, x)
+        assert found[0] == backend and torch.equal(found[1], x * torch.linspace(0, 1, 256))
+
+
+def test_a_reference_may_enter_torch_compile_itself(compilations, define):
+    def choosing(x: Tensor) -> Tensor:
+        return torch.cond(x.sum() > 0, lambda y: y * 2, lambda y: y - 1, (x,))
+
+    op, x = define(choosing), torch.rand(LARGE)
+    with warnings.catch_warnings(action="ignore"):  # It may decline, but must not hang.
+        assert torch.equal(op.call(x), x * 2) and torch.equal(op.call(-x), -x - 1)
+
+
+def test_a_compilation_leaves_the_generator_to_other_threads(compilations, monkeypatch):
+    from kitchen_uc.inductor import rewriting
+
+    x, draws = torch.ones(LARGE), []
+
+    def draw_elsewhere(graph):
+        with concurrent.futures.ThreadPoolExecutor(1) as other:
+            draws.append(other.submit(torch.rand, 4).result())
+
+    monkeypatch.setattr(rewriting, "skip_needless_roundings", draw_elsewhere)
+    torch.manual_seed(0)
+    assert served(kitchen.rms_norm, x, x[0])[0] == "uc"
+    found = torch.cat([*draws, torch.rand(4)])
+    torch.manual_seed(0)
+    assert torch.equal(found, torch.rand(8))
+
+
+def test_code_is_kept_for_one_default_dtype(compilations, define):
+    def ramped(x: Tensor) -> Tensor:
+        return (x * (torch.arange(x.shape[-1]) / 7)).to(x.dtype)
+
+    op, x = define(ramped), torch.ones(257, 256)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert served(op.call, x[1:])[0] == "uc"
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(op.call(x), ramped(x))
+
+
 def test_a_small_call_takes_one_thread_and_leaves_the_setting():
     from kitchen_uc.inductor import threads
 
@@ -133,6 +205,38 @@ def test_a_reference_that_fixes_a_size_stops_compiling_unasked(compilations, def
     op = define(fixing)
     backends = [served(op.call, torch.ones(rows, 256))[0] for rows in (256, 257, 256)]
     assert backends == ["uc", "reference", "uc"]
+
+
+def test_a_value_that_keeps_changing_stops_compiling_unasked(compilations, define, monkeypatch):
+    from kitchen_uc.inductor import kernels
+
+    def affine(x: Tensor, factor: float, shift: int) -> Tensor:
+        return x * factor + shift
+
+    monkeypatch.setattr(kernels, "_MOST_COMPILATIONS", 1)
+    op, x = define(affine), torch.ones(LARGE)
+    values = [(0.5, -1), (0.6, -1), (0.5, -2), (0.5, -1)]
+    backends = [served(op.call, x, *pair)[0] for pair in values]
+    assert backends == ["uc", "reference", "reference", "uc"]
+
+
+class Opaque:
+    def __repr__(self):
+        raise KeyError("no text")
+
+    tobytes, factor = None, 2
+
+
+OPAQUE = Opaque()
+
+
+def test_an_object_that_cannot_be_inspected_leaves_the_call_to_the_reference(compilations, define):
+    def scaled(x: Tensor) -> Tensor:
+        return x * OPAQUE.factor
+
+    op, x = define(scaled), torch.ones(LARGE)
+    assert served(op.call, x)[0] == "reference"
+    assert "cannot be inspected (KeyError('no text'))" in str(kitchen.explain(op, x))
 
 
 def reads_data(x: Tensor) -> Tensor:

@@ -71,6 +71,33 @@ def test_the_digest_follows_all_that_a_reference_reaches(make):
     assert first == again != other
 
 
+ROUTES = [
+    "import config\ndef scale(c): return c.G\ndef f(x): return x * scale(config)",
+    "import config\ndef f(x, c=config): return x * getattr(c, 'G')",
+    "def f(x):\n def inner():\n  from config import G\n  return G\n return x * inner()",
+    "def f(x):\n from ..types import G\n return x * G",
+    "def f(x): return x * f.g\nf.g = {}",
+    "class P(typing.NamedTuple):\n a: int\n def f(self, x): return x * {}\nf = P(1).f",
+    "@dataclasses.dataclass(slots=True)\nclass P:\n def f(self, x): return x * {}\nf = P().f",
+    "class W:\n def __call__(self, x): return x * {}\nf = functools.update_wrapper(W(), abs)",
+    "class W:\n def __getattr__(self, k): return dict(g={})[k]\nw = W()\nf = lambda x: x * w.g",
+]
+
+
+@pytest.mark.parametrize("source", ROUTES)
+def test_the_digest_follows_indirect_routes(source, monkeypatch):
+    def digest(factor):
+        for name in ("config", "outer", "outer.types", "outer.inner", "outer.inner.module"):
+            module = types.ModuleType(name)
+            module.G, module.__package__ = factor, name.rpartition(".")[0]
+            monkeypatch.setitem(sys.modules, name, module)
+        exec("import dataclasses, functools, typing\n" + source.format(factor), vars(module))
+        assert module.f(1) == factor
+        return identity.digest(module.f)
+
+    assert digest(2) == digest(2) != digest(3)
+
+
 def test_the_digest_follows_a_late_import_and_another_ops_reference(monkeypatch):
     def reference(x):
         from late_library import factor

@@ -69,7 +69,10 @@ class Code:
         def adopting(arguments: list[Any]) -> None:
             targets = [arguments[place] for place in self.returned]
             for target, result in zip(targets, call(arguments), strict=True):
-                target.set_(result.untyped_storage(), 0, target.shape, target.stride())
+                if (storage := result.untyped_storage()).nbytes() == target.nbytes:
+                    target.set_(storage, 0, target.shape, target.stride())
+                else:  # A concatenation of one part may be a view of something larger.
+                    target.as_strided(result.shape, result.stride()).copy_(result)
 
         return adopting if self.returned else call
 

@@ -8,9 +8,10 @@ import functools
 import importlib
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dynamo.convert_frame import compile_lock
@@ -55,25 +56,34 @@ _DEPENDS_ON_DATA = (
 )
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
-#: Held by `torch.compile` too, since tracing changes state that all threads share.
-lock = compile_lock
+
+def in_turn(work: Callable[[], Code]) -> Code:
+    """Run work that compiles, under the lock of `torch.compile`: tracing changes shared state.
+
+    The caller may be deep inside autograd, a profiler or a compiled graph, and may have configured
+    Inductor. All that belongs to its thread, so a new one does the work. That one takes the lock,
+    since a reference may need it again, as `torch.cond` does.
+    """
+    is_held = compile_lock._is_owned()  # type: ignore[attr-defined]
+
+    def locked() -> Code:
+        with contextlib.nullcontext() if is_held else compile_lock:
+            return work()
+
+    with concurrent.futures.ThreadPoolExecutor(1, "kitchen-uc") as worker:
+        return worker.submit(locked).result()
 
 
 def compiled(op: Op, form: Form, numbers: Sequence[int]) -> Code:
-    """Compile an op for a form, or raise `DeclinedError`.
-
-    The caller may be deep inside autograd, a profiler or a compiled graph, and may have configured
-    Inductor. All that belongs to its thread, so a new one does the work.
-    """
-    with lock, concurrent.futures.ThreadPoolExecutor(1, "kitchen-uc") as worker:
-        try:
-            return worker.submit(_compile, op, form, numbers).result()
-        except DeclinedError:
-            raise
-        except _DEPENDS_ON_DATA as error:
-            raise DeclinedError("what its reference does depends on data") from error
-        except Exception as error:  # No kernel has run, and the next one can serve the call.
-            raise DeclinedError(f"it cannot be compiled ({_cause(error)})") from error
+    """Compile an op for a form, or raise `DeclinedError`. It runs under `in_turn`."""
+    try:
+        return _compile(op, form, numbers)
+    except DeclinedError:
+        raise
+    except _DEPENDS_ON_DATA as error:
+        raise DeclinedError("what its reference does depends on data") from error
+    except Exception as error:  # No kernel has run, and the next one can serve the call.
+        raise DeclinedError(f"it cannot be compiled ({_cause(error)})") from error
 
 
 def _cause(error: Exception) -> str:
@@ -111,8 +121,12 @@ def _has_checked_values(op: Op) -> bool:
 def _compile(op: Op, form: Form, numbers: Sequence[int]) -> Code:
     if form.device.type == "npu":
         importlib.import_module("torch_npu._inductor")  # It registers its code generator.
+    tracing.rehearse(op, form, numbers)
     with (
         torch.no_grad(),
+        # These would put the generators back, and other threads would draw their numbers twice.
+        mock.patch("torch._dynamo.utils.preserve_rng_state", contextlib.nullcontext),
+        mock.patch("torch._functorch.aot_autograd.preserve_rng_state", contextlib.nullcontext),
         # Without this, a compiled function on another thread would refuse to run meanwhile.
         torch.compiler._compile_session_context(),
         functorch_config.patch(enable_autograd_cache=False),
@@ -141,6 +155,8 @@ def _generate(trace: tracing.Trace, options: dict[str, Any]) -> tuple[Code, bool
     with torch._guards.tracing(torch._guards.TracingContext(trace.mode)):
         compile_fx(trace.graph, trace.inputs, inner_compile=inner, config_patches=options)
     (graph,) = graphs
+    if any(map(fake_tensor.is_fake, (graph.constants or {}).values())):
+        raise DeclinedError("its reference keeps a tensor from an earlier trace")
     source, kernels = wrapper.reduced(graph.source_code)
     namespace = graph.current_callable.__globals__
     libraries = {name: Path(namespace[name].__self__.__file__).read_bytes() for name in kernels}

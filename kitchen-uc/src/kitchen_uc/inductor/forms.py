@@ -60,11 +60,23 @@ class Layout(NamedTuple):
 
 
 class Form(NamedTuple):
-    """`tensors` has the arguments and then the results."""
+    """`tensors` has the arguments and then the results. A reference may use the default dtype."""
 
     device: torch.device
     tensors: tuple[Layout | None, ...]
     scalars: tuple[Any, ...]
+    default_dtype: torch.dtype
+
+    @property
+    def family(self) -> Form:
+        """What the forms have in common that differ only in a float or a negative integer."""
+        return self._replace(scalars=_without_values(self.scalars))
+
+
+def _without_values(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_without_values, value))
+    return type(value) if type(value) is float or (type(value) is int and value < 0) else value
 
 
 class Number:
@@ -111,4 +123,5 @@ def split(call: Call) -> tuple[Form, list[int]]:
         layout, own = (None, ()) if meta is None else _describe(meta)
         layouts.append(layout)
         numbers += own
-    return Form(call.device, tuple(layouts), _scalar(call.scalars, numbers)), numbers
+    scalars = _scalar(call.scalars, numbers)
+    return Form(call.device, tuple(layouts), scalars, torch.get_default_dtype()), numbers

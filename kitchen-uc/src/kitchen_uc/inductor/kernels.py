@@ -19,7 +19,7 @@ from kitchen_uc.inductor import forms, shelves, threads
 _LEAST_ELEMENTS = 2**16
 # Fewer elements take less time than it does to share them out.
 _LEAST_TO_SHARE = 2**15
-# A reference that fixes a size would otherwise be compiled for every length.
+# A reference that fixes a size, or a float that keeps changing, would be compiled on every call.
 _MOST_COMPILATIONS = 4
 
 _PRODUCTS = ("product", "det_gemm", "attention")
@@ -50,8 +50,8 @@ def _decline_unasked(call: Call) -> str | None:
         return None
     if (elements := _elements(call)) < _LEAST_ELEMENTS:
         return f"{elements} elements are too few to compile for; name uc, or compile ahead"
-    if shelf.compilations >= _MOST_COMPILATIONS:
-        return "its reference needs new code for each size; name uc to compile it anyway"
+    if shelves.compilations[call.op, form.family] >= _MOST_COMPILATIONS:
+        return "it needs new code for each size or value; name uc to compile it anyway"
     return None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import sysconfig
@@ -17,6 +18,9 @@ from kitchen_uc.inductor.code import FORMAT_VERSION, Code, Function
 from kitchen_uc.inductor.forms import Form
 
 _KIND = "inductor"
+
+#: How many this process has made, for each op and family of forms.
+compilations: collections.Counter[tuple[Op, Form]] = collections.Counter()
 
 
 @functools.cache
@@ -43,12 +47,16 @@ class Shelf:
     def __init__(self, op: Op, form: Form) -> None:
         self._op = op
         self._form = form
-        self._key = f"{_machine(form.device)}\n{op.name} {identity.digest(op.reference)}\n{form}"
         #: Why the op cannot be compiled, once that has been tried.
         self.failure: str | None = None
-        self.compilations = 0
         self._codes: list[Code] = []
-        self._read()
+        try:
+            digest = identity.digest(op.reference)
+        except Exception as error:  # It looks into objects of any kind, and the call can go on.
+            self.failure = f"its reference uses an object that cannot be inspected ({error!r})"
+        else:
+            self._key = f"{_machine(form.device)}\n{op.name} {digest}\n{form}"
+            self._read()
 
     def _read(self) -> None:
         codes = self._codes[:]
@@ -89,13 +97,15 @@ class Shelf:
                 f"torch {torch.__version__} lacks what it needs ({error})"
             ) from error
 
-        with compiling.lock:
+        def add() -> Code:
             self._read()  # Another thread or process may have been first.
             if (code := self.find(numbers)) is None:
                 self._write(code := compiling.compiled(self._op, self._form, numbers))
-                self.compilations += 1
+                compilations[self._op, self._form.family] += 1
                 self._op.forget_choices()  # Small calls may use it from now on.
-        return code
+            return code
+
+        return compiling.in_turn(add)
 
 
 _shelves: dict[tuple[Op, Form], Shelf] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -62,7 +63,7 @@ class _Budget(TorchFunctionMode):
         return result
 
 
-def _fake(layout: Layout, device: torch.device, number: Callable[[], Any]) -> Tensor:
+def _empty(layout: Layout, device: torch.device, number: Callable[[], Any]) -> Tensor:
     shape: list[Any] = [number() if size == NUMBER else size for size in layout.sizes]
     strides = layout.strides(shape, number)
     if layout.aligned:
@@ -91,6 +92,18 @@ def _listed(op: Op, results: Any) -> Sequence[Any]:
     return results if op.signature.returns_tuple else () if op.writes else (results,)
 
 
+def rehearse(op: Op, form: Form, numbers: Sequence[int]) -> None:
+    """Run a third party's reference once. A table that it cached in a trace would have no data."""
+    if str(getattr(op.reference, "__module__", "")).startswith("kitchen."):
+        return
+    number = iter(numbers).__next__
+    tensors = [layout and _empty(layout, form.device, number) for layout in form.tensors]
+    arguments = tensors[: op.signature.tensor_count]
+    filled = [t if t is None else t.fill_(t.is_floating_point()) for t in arguments]
+    with contextlib.suppress(Exception):  # It may refuse these values. Tracing meets other faults.
+        op.reference(*filled, *_filled(form.scalars, number))
+
+
 def trace(op: Op, form: Form, numbers: Sequence[int]) -> Trace:
     """Trace the reference, with a copy of each result into the tensor that the core allocates."""
     # Sizes that happen to be equal get a symbol each.
@@ -106,7 +119,7 @@ def trace(op: Op, form: Form, numbers: Sequence[int]) -> Trace:
 
     unused = iter(symbolic)
     with mode:
-        fakes = [layout and _fake(layout, form.device, unused.__next__) for layout in form.tensors]
+        fakes = [layout and _empty(layout, form.device, unused.__next__) for layout in form.tensors]
     integers = list(unused)
     _equate_sizes(op, fakes, _filled(form.scalars, iter(integers).__next__))
     present = [fake for fake in fakes if fake is not None]
