@@ -267,6 +267,7 @@ def test_an_index_out_of_range_raises_and_the_process_lives(compilations, define
         return x.gather(-1, index) * 2
 
     op, x = define(pick), torch.randn(LARGE)
+    op.check_values = lambda x, index: None
     assert served(op.call, x, torch.zeros(LARGE, dtype=torch.int64))[0] == "uc"
     with pytest.raises(RuntimeError, match="index out of bounds"):
         op.call(x, torch.full(LARGE, 256))
@@ -283,6 +284,16 @@ def test_threads_share_one_compilation(compilations):
     with concurrent.futures.ThreadPoolExecutor(6) as threads:
         assert set(threads.map(work, range(24))) == {"uc"}
     assert compilations() == 1
+
+
+def test_autocast_leaves_the_operators_in_compiled_code_alone(compilations, define):
+    def squared(x: Tensor) -> Tensor:
+        return torch.addbmm(x, x[None], x[None])
+
+    op, x = define(squared), torch.randn(8, 8)
+    with kitchen.use("uc"), torch.autocast("cpu"):
+        found = op.call(x)
+    torch.testing.assert_close(found, squared(x))
 
 
 def test_it_compiles_from_inside_a_compiled_function(compilations):

@@ -16,7 +16,8 @@ KITCHEN_API = 1
 GAIN = {gain}
 
 def softcap(x: Tensor, cap: float) -> Tensor:
-    return (GAIN * cap * torch.tanh(x.float() / cap)).to(x.dtype)
+    import pluggy  # The digest must be the same in each process, with an import and another op.
+    return ops.silu.reference(GAIN * cap * torch.tanh(x.float() / cap)).to(x.dtype)
 
 @hookimpl
 def kitchen_ops():
@@ -59,10 +60,25 @@ def test_a_plugins_op_is_compiled_once_and_again_if_damaged_or_edited(run, tmp_p
     assert served(256) == ["uc", True]
     assert served(3) == ["uc", False]
     assert served(3, gain=2) == ["reference", False]
+    assert served(3, TORCHINDUCTOR_NAN_ASSERTS="1") == ["reference", False]
     (entry,) = (tmp_path / "cache" / "inductor").iterdir()
     entry.write_bytes(entry.read_bytes()[:-5000])
     assert served(300) == ["uc", True]
     assert served(300) == ["uc", False]
+
+
+LATE = """
+import threading, torch, kitchen
+def late():
+    threading.main_thread().join()
+    print(kitchen.rms_norm(torch.full((512, 256), 9.0)).mean().round().item())
+kitchen.rms_norm(torch.ones(1, 8))
+threading.Thread(target=late).start()
+"""
+
+
+def test_a_thread_that_outlives_the_main_one_is_served(run):
+    assert run("-c", LATE) == "1.0\n"
 
 
 BY_NAME = """

@@ -113,9 +113,12 @@ def _own_folder() -> Iterator[None]:
             os.environ[_CACHE_VARIABLE] = before
 
 
-def _has_checked_values(op: Op) -> bool:
+def _has_checked_indices(op: Op) -> bool:
+    """A third party's `check_values` may be about something else."""
     names = (op.name, op.name.removesuffix("_backward"))
-    return any(other.check_values for other in ops if other.name in names)
+    return tracing.is_built_in(op) and any(
+        other.check_values for other in ops if other.name in names
+    )
 
 
 def _compile(op: Op, form: Form, numbers: Sequence[int]) -> Code:
@@ -134,7 +137,7 @@ def _compile(op: Op, form: Form, numbers: Sequence[int]) -> Code:
     ):
         code, checks_indices = _generate(tracing.trace(op, form, numbers), _OPTIONS)
         # An index out of range raises on one thread, but ends the process in a parallel region.
-        if checks_indices and not _has_checked_values(op):
+        if checks_indices and not _has_checked_indices(op):
             code, _ = _generate(tracing.trace(op, form, numbers), _OPTIONS | _ONE_THREAD)
     if not code.suits(numbers):
         raise DeclinedError("the compiled code does not hold for the call that it was made for")

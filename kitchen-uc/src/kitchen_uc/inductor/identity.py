@@ -1,8 +1,8 @@
 """A digest of what a reference computes, found without tracing it, which would take seconds.
 
 It covers the function's code, and all that it reaches through globals, closures, defaults and
-imports. Of a module it covers what any of that code names. PyTorch and the standard library count
-by their versions.
+imports. Of a module it covers what any of that code names. PyTorch, NumPy and the standard
+library count by their versions.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _LITERALS = (types.NoneType, types.EllipsisType, int, float, complex, str, bytes
 
 def _is_versioned(module: str | None) -> bool:
     package = (module or "").partition(".")[0]
-    return package == "torch" or package in sys.stdlib_module_names
+    return package in ("torch", "numpy") or package in sys.stdlib_module_names
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -37,9 +37,8 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes(value)
 
 
-def _imported(code: types.CodeType, package: str | None) -> Iterator[types.ModuleType]:
+def _imported(steps: list[dis.Instruction], package: str | None) -> Iterator[types.ModuleType]:
     """Yield the modules that code imports when it runs."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
         if step.opname == "IMPORT_NAME" and (level.argval or not _is_versioned(step.argval)):
             with contextlib.suppress(ImportError):
@@ -51,8 +50,10 @@ def _of_function(function: types.FunctionType) -> Iterator[Any]:
     yield from (function.__code__, function.__defaults__, function.__kwdefaults__, vars(function))
     scope = function.__globals__
     for code in _codes(function.__code__):
-        yield from (scope[name] for name in code.co_names if name in scope)
-        yield from _imported(code, scope.get("__package__"))
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        names = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+        yield from (scope[name] for name in names if name in scope)
+        yield from _imported(steps, scope.get("__package__"))
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # It may be empty.
             yield cell.cell_contents

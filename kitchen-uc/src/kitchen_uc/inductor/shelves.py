@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+import os
 import sysconfig
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,6 +20,8 @@ from kitchen_uc.inductor.code import FORMAT_VERSION, Code, Function
 from kitchen_uc.inductor.forms import Form
 
 _KIND = "inductor"
+# Inductor's other variables can change the code.
+_HARMLESS = ("TORCHINDUCTOR_CACHE_DIR", "TORCHINDUCTOR_COMPILE_THREADS")
 
 #: How many this process has made, for each op and family of forms.
 compilations: collections.Counter[tuple[Op, Form]] = collections.Counter()
@@ -31,7 +35,9 @@ def _machine(device: torch.device) -> str:
         sysconfig.get_config_var("EXT_SUFFIX"),
     )
     code = digest_of_files(Path(__file__).parent.glob("*.py"))
-    return f"{FORMAT_VERSION} {versions} {code} {toolchains.target(device)}"
+    names = sorted(n for n in os.environ if n.startswith("TORCHINDUCTOR_") and n not in _HARMLESS)
+    settings = {name: os.environ[name] for name in names}
+    return f"{FORMAT_VERSION} {versions} {code} {settings} {toolchains.target(device)}"
 
 
 def _absent() -> bytes:
@@ -90,6 +96,8 @@ class Shelf:
             raise
 
     def _compile(self, numbers: Sequence[int]) -> Code:
+        if not threading.main_thread().is_alive():
+            raise DeclinedError("Python starts no more threads once its main one has ended")
         try:
             from kitchen_uc.inductor import compiling  # This takes seconds.
         except ImportError as error:

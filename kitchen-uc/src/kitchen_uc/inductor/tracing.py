@@ -92,9 +92,13 @@ def _listed(op: Op, results: Any) -> Sequence[Any]:
     return results if op.signature.returns_tuple else () if op.writes else (results,)
 
 
+def is_built_in(op: Op) -> bool:
+    return str(getattr(op.reference, "__module__", "")).startswith("kitchen.")
+
+
 def rehearse(op: Op, form: Form, numbers: Sequence[int]) -> None:
     """Run a third party's reference once. A table that it cached in a trace would have no data."""
-    if str(getattr(op.reference, "__module__", "")).startswith("kitchen."):
+    if is_built_in(op):
         return
     number = iter(numbers).__next__
     tensors = [layout and _empty(layout, form.device, number) for layout in form.tensors]
