@@ -1,5 +1,11 @@
 """The whole kit on each backend. To run a part of it, use `kitchen check`."""
 
+import os
+import subprocess
+import sys
+
+import torch
+
 import kitchen.testing
 
 COMPLETE = ("cpu", "reference")
@@ -19,3 +25,13 @@ def test_backend_conforms(backend, device):
     ]
     assert core
     assert [s.op for s in core if not s.passed and not s.declined] == []
+
+
+def test_activations_conform_where_pytorch_has_only_avx2():
+    """PyTorch's erf, exp and tanh differ by instruction set, and some come close to the bounds."""
+    filters = [f"reference/{op}/*/*.fp32" for op in ("gelu", "geglu", "silu", "swiglu")]
+    code = f"import kitchen.testing as kit; kit.check(*{filters}).assert_passed()"
+    limits = {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        limits["ATEN_CPU_CAPABILITY"] = "avx2"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | limits, check=True)

@@ -84,12 +84,12 @@ def _gelu_slope(x: Tensor, approximate: str) -> Tensor:
     return sigmoid * (1 + x * (1 - sigmoid) * factor * (1 + 3 * 0.044715 * x * x))
 
 
-def _through_gelu(grad: Tensor, x: Tensor, approximate: str) -> Tensor:
-    # In fp64 this is the oracle, so it keeps the tail that PyTorch's 1 + erf cancels away.
-    if approximate == "none" and x.dtype == torch.float32 and not _may_ignore_approximate(x):
-        gradient: Tensor = torch.ops.aten.gelu_backward(grad, x)
-        return gradient
-    return grad * _gelu_slope(x, approximate)
+def _through_gelu(wide_grad: Tensor, x: Tensor, approximate: str) -> Tensor:
+    # PyTorch's operator compiles to faster code than erfc, but is close enough only for 16 bits.
+    if approximate == "none" and x.dtype.itemsize == 2 and not _may_ignore_approximate(x):
+        gradient: Tensor = torch.ops.aten.gelu_backward(wide_grad, widen(x))
+        return gradient.to(x.dtype)
+    return (wide_grad * _gelu_slope(widen(x), approximate)).to(x.dtype)
 
 
 def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
 
 
 def _gelu_backward(grad: Tensor, x: Tensor, approximate: str) -> Tensor:
-    return _through_gelu(widen(grad), widen(x), approximate).to(x.dtype)
+    return _through_gelu(widen(grad), x, approximate)
 
 
 def _swiglu_backward(
@@ -122,7 +122,7 @@ def _geglu_backward(
 ) -> tuple[Tensor | None, Tensor | None]:
     grad_gate = None
     if want_gate:
-        grad_gate = _through_gelu(widen(grad) * widen(up), widen(gate), approximate).to(gate.dtype)
+        grad_gate = _through_gelu(widen(grad) * widen(up), gate, approximate)
     return grad_gate, _geglu(gate, grad, approximate) if want_up else None
 
 
