@@ -9,6 +9,7 @@ from triton.runtime import JITFunction, OutOfResources, driver
 
 import kitchen
 from kitchen.backend import Call, TensorMeta, ops
+from kitchen_uc.tiles import kernels
 from kitchen_uc.tiles.program import Program
 from uc_backend.tiles import calls
 from uc_backend.tiles.stand_in import CHIPS, NAME, standing_in
@@ -38,6 +39,24 @@ def test_a_later_call_keeps_the_offsets_of_slabs():
             kitchen.linear_logp(hidden, weight, calls.zeros(2**15))
     found = [addresses(launch)["b"] for launch in launches if launch.name == "product"]
     assert found == [weight.data_ptr(), weight[1024].data_ptr()] * 2
+
+
+@pytest.mark.parametrize("chip", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("tokens", [128, 256, 512, 4096])
+def test_the_backward_pass_of_linear_logp_takes_less_memory_than_the_logits(chip, tokens):
+    width, vocabulary = 4096, 151936
+
+    def meta(dtype, *shape):
+        return TensorMeta.contiguous(shape, dtype, "cpu")
+
+    operands = meta(calls.BF16, tokens, width), meta(calls.BF16, vocabulary, width)
+    saved = meta(torch.int64, tokens), None, None, meta(calls.FP32, tokens, 2)
+    tensors = meta(calls.FP32, tokens), None, *operands, *saved
+    call = Call(ops.linear_logp_backward, tensors, (1.0, -100, True, True, False))
+    (kernel,) = (kernel for kernel in kernels.table(("cpu",)) if kernel.op is call.op)
+    with standing_in(chip):
+        scratch = sum(make().nbytes for make in kernel.prepare(call)._makers)
+    assert scratch < tokens * vocabulary * 4 / 3
 
 
 def test_a_gpu_with_less_shared_memory_loads_fewer_blocks_ahead(monkeypatch):

@@ -89,6 +89,7 @@ class Program:
         self._slots = 0
         self._makers: list[Callable[[], Tensor]] = []
         self._steps: list[Callable[[_Slots], object]] = []
+        self._passing: dict[tuple[int, ...], View] = {}
         self.views = [self._take_slot(meta) for meta in call.tensors + call.outputs]
         with self._on_device():
             target = driver.active.get_current_target()
@@ -115,6 +116,12 @@ class Program:
         view = self._take_slot(TensorMeta.contiguous(shape, dtype, self._device))
         assert view is not None
         return view
+
+    def passing_scratch(self, *shape: int) -> View:
+        """Return fp32 scratch that holds its values only until this shape is asked for again."""
+        if shape not in self._passing:
+            self._passing[shape] = self.scratch(*shape)
+        return self._passing[shape]
 
     def fill(self, whole: View, value: float) -> None:
         self._steps.append(lambda slots: slots[whole.slot].fill_(value))

@@ -83,7 +83,7 @@ def multiply(
     if parts == 1 or tiles > chip.few_programs or depth < least_depth:
         program.launch(source.product, tiles, {**operands, **results, "APART": False}, tile)
         return
-    sums = program.scratch(entries * parts, rows, columns)
+    sums = program.passing_scratch(entries * parts, rows, columns)
     of_parts = _results(program, None, Matrices.batch(sums), 1.0, 1.0)
     program.launch(source.product, tiles * parts, {**operands, **of_parts, "APART": True}, tile)
     joins = entries * divide_up(rows, _JOINED_ROWS) * divide_up(columns, _JOINED_COLUMNS)
