@@ -46,13 +46,15 @@ def is_present(device_type: str) -> bool:
 
 def missing(device_type: str) -> str | None:
     """Say what is not installed, and how to get it. This starts no process."""
-    if device_type != "cpu":
-        if device_type in triton_devices():
-            return None
+    if device_type != "cpu" and device_type not in triton_devices():
         package = "triton-ascend" if device_type == "npu" else "the Triton that fits your torch"
         return f"no Triton for {device_type} is installed; install {package}"
-    if shutil.which(cpp_compiler()) is None:
+    if device_type == "cpu" and shutil.which(cpp_compiler()) is None:
         return f"the C++ compiler {cpp_compiler()!r} is not installed; install it, or set CXX"
+    if device_type == "cuda" and sys.platform == "linux":  # Triton builds its launcher from C.
+        names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+        if not any(map(shutil.which, names)):
+            return f"the C compiler {names[0]!r} is not installed; install it, or set CC"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Python's C headers are not installed; install them, as in the package python3-dev"
     return None

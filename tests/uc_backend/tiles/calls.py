@@ -76,8 +76,9 @@ def _logp():
     both_ways(kitchen.logp, empty(5, 3, 40).transpose(0, 1), zeros(3, 5))
 
 
-def _linear_logp():
-    head = empty(256, 512), empty(8192, 512), zeros(256), empty(8192)
+def _linear_logp(dtype=BF16):
+    matrices = empty(256, 512, dtype=dtype), empty(8192, 512, dtype=dtype)
+    head = *matrices, zeros(256), empty(8192, dtype=dtype)
     both_ways(kitchen.linear_logp, *head, return_entropy=True)
 
 
@@ -119,6 +120,7 @@ OTHERS = {
     "attention, additive mask": lambda: attention(
         attn_mask=empty(512, 512), key_padding_mask=_flags(2, 512)
     ),
+    "linear_logp, fp16": functools.partial(_linear_logp, FP16),
     "attention, fp16": lambda: attention(40, FP16, heads=6, causal=False, out_dtype=FP32),
     "attention, fp32": functools.partial(attention, 128, FP32),
     "attention, head size 256": functools.partial(attention, 256),

@@ -60,6 +60,27 @@ def test_slabs_of_the_vocabulary_change_no_bit(target, monkeypatch):
     assert same_bits(torch.stack(fused).cpu(), torch.stack(unfused).cpu())
 
 
+@pytest.mark.parametrize("pull", [2.0**-15, 2.0**17], ids=["a mean", "a scaled loss"])
+def test_fp16_keeps_the_small_probabilities_of_linear_logp(pull, target):
+    hidden = randn(target, 3, 8, dtype=torch.float16) / 4
+    weight = randn(target, 4200, 8, dtype=torch.float16) / 8 + 0.25
+    bias = torch.zeros(4200, device=target.device)
+    targets = torch.tensor([1, 900, 4199], device=target.device)
+
+    def gradients(hidden, weight, bias):
+        def run(hidden, bias):
+            return kitchen.linear_logp(hidden, weight, targets, bias)
+
+        return with_gradients(run, (hidden, bias), bias.new_full((3,), pull))[1:]
+
+    with target.used():
+        of_hidden, of_bias = gradients(hidden, weight, bias)
+    with kitchen.use("reference"):
+        exact = gradients(hidden.double(), weight.double(), bias.double())
+    torch.testing.assert_close(of_hidden.double(), exact[0], rtol=2**-10, atol=2**-24)
+    torch.testing.assert_close(of_bias.double(), exact[1], rtol=1e-5, atol=0)
+
+
 def test_a_grid_beyond_the_limit_is_launched_in_pieces(target, monkeypatch):
     q, k = randn(target, 3, 2, 5, 16), randn(target, 3, 1, 9, 16)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kitchen
-from kitchen.backend import BELOW_TORCH, INVARIANT, ops
+from kitchen.backend import BELOW_TORCH, INVARIANT, Call, TensorMeta, ops
 from kitchen_uc.tiles import kernels
 from uc_backend.tiles.stand_in import NAME, standing_in
 
@@ -32,6 +32,15 @@ def test_whole_families_are_served():
 def test_the_table_and_its_predicates_need_no_triton():
     done = subprocess.run([sys.executable, "-c", WITHOUT_TRITON], capture_output=True, text=True)
     assert done.stdout == "[None]\n", done.stderr
+
+
+def test_without_a_c_compiler_a_gpu_is_declined_with_the_reason(monkeypatch):
+    meta = TensorMeta.contiguous((2, 2), torch.float32, "cuda:0")
+    call = Call(ops.linear, (meta, meta, None), (None, 8))
+    (kernel,) = (kernel for kernel in kernels.table(("cuda",)) if kernel.op is call.op)
+    assert kernel.accepts.decline(call) is None
+    monkeypatch.setenv("CC", "absent")
+    assert "the C compiler 'absent' is not installed" in kernel.accepts.decline(call)
 
 
 def ones(*shape, dtype=torch.float32):

@@ -14,6 +14,7 @@ from collections.abc import Callable
 import torch
 
 from kitchen.backend import BELOW_TORCH, INVARIANT, Call, Kernel, Predicate, ops
+from kitchen_uc import toolchains
 
 # Below PyTorch's own operators, and above kernels that do without matrix units.
 PRIORITY = BELOW_TORCH + 5
@@ -47,8 +48,10 @@ def _decline_wide_heads(call: Call) -> str | None:
     return None
 
 
-_MATRICES = Predicate("fp32/fp16/bf16", _decline_doubles) & Predicate(
-    "fewer than 2^29 rows and columns", _decline_long_axes
+_MATRICES = (
+    Predicate("fp32/fp16/bf16", _decline_doubles)
+    & Predicate("fewer than 2^29 rows and columns", _decline_long_axes)
+    & Predicate("a working compiler", lambda call: toolchains.missing(call.device.type))
 )
 _HEADS = _MATRICES & Predicate("head size at most 512, or 256 in fp32", _decline_wide_heads)
 

@@ -84,8 +84,9 @@ def linear_logp_backward(
 ) -> None:
     known = logp.read_targets(program, targets, weight.rows, temperature, ignore_index)
     backward = logp.Backward(program, known, grad, grad_entropy, entropy, statistics)
-    tokens, dtype = hidden.rows, hidden.dtype if product.is_half(hidden, weight) else torch.float32
-    narrow = dtype != torch.float32
+    # In fp16, the probabilities of a large vocabulary would vanish under a mean over tokens.
+    narrow = hidden.dtype == weight.dtype == torch.bfloat16
+    tokens, dtype = hidden.rows, torch.bfloat16 if narrow else torch.float32
     store = _matrix(program, tokens, min(BACKWARD_SLAB, weight.rows), dtype) if narrow else None
     sums = grad_hidden and _matrix(program, tokens, hidden.width)
     if grad_weight:  # A gradient of zero would not hide the NaN of an ignored token.
