@@ -36,6 +36,15 @@ def test_a_few_cases(op, case, device):
 def test_every_op_on_its_varied_sample(op, device):
     """The NaN and the infinities need no code of their own."""
     valid = samples_of(ops[op]).valid
-    sample = next((s for s in valid if s.varied), valid[0])
-    case = f"{sample.name}.{dtype_name(sample.dtypes[-1])}"
-    passes(op, [case, *[f"{case}.*_nan", f"{case}.*_inf"] * sample.varied], device)
+    sample = next(s for s in valid if s.varied)
+    first, last = (f"{sample.name}.{dtype_name(sample.dtypes[at])}" for at in (0, -1))
+    cases = [first, last, f"{last}.transposed"]
+    if sample.dtypes[-1].is_floating_point:
+        cases += [f"{last}.*_nan", f"{last}.*_inf"]
+    passes(op, cases, device, checks="[!o]*")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", ["swiglu", "rms_norm", "rotary_"])
+def test_opcheck(op, device):
+    passes(op, ["*"], device, checks="opcheck")

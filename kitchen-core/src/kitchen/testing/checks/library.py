@@ -32,17 +32,27 @@ def _opcheck(case: Case, subject: Subject) -> Finding:
     return Finding(records)
 
 
+def _widest(cases: list[Case], subject: Subject, most: int) -> Case:
+    """Return the first case that the most kernels serve. A run may cost a compilation."""
+    best, served_best = cases[0], 0
+    for case in cases:
+        try:
+            served = len({r.op for r in subject.run(case).records if subject.served(r)})
+        except Exception:  # The other checks report it.
+            continue
+        if served > served_best:
+            best, served_best = case, served
+        if served >= most:
+            break
+    return best
+
+
 def opcheck(material: Material, subject: Subject) -> Iterator[Trial]:
     """The schema, the fake implementation and the traced backward pass agree with the kernel."""
-
-    def merit(case: Case) -> tuple[int, bool]:
-        try:
-            served = {r.op for r in subject.run(case).records if subject.served(r)}
-        except Exception:  # The other checks report it.
-            served = set()
-        return len(served), case.name.endswith(".transposed")
-
     # Tracing takes far longer than a kernel, so one case stands for all.
-    cases = material.cases("base", "layout")
-    varied = [case for case in cases if case.problem.sample.varied]
-    yield from each([max([*varied, *cases], key=merit)], _opcheck, subject)
+    cases = sorted(
+        material.cases("base", "layout"),
+        key=lambda case: (not case.name.endswith(".transposed"), not case.problem.sample.varied),
+    )
+    most = len(material.reach.intersection(subject.kernels))
+    yield from each([_widest(cases, subject, most)], _opcheck, subject)
