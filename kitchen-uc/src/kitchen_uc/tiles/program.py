@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import os
+import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from kitchen.backend import Call, TensorMeta, View
 from kitchen_uc.tiles.chips import Tile, chip_of
 
 _Slots = Sequence[Any]
+_COMPILER_TRIES = 4
 
 
 def divide_up(count: int, size: int) -> int:
@@ -34,6 +36,21 @@ def _as_tensor(view: View, slots: _Slots) -> Tensor:
         start = tensor.storage_offset() + view.byte_offset // tensor.element_size()
         tensor = tensor.as_strided((1,), (1,), start)
     return tensor.view(torch.int8) if tensor.dtype == torch.bool else tensor
+
+
+def _despite_crashes(jit: Callable[[], Any]) -> Any:
+    """Compile and launch. If a signal killed the compiler, nothing ran, so try again.
+
+    triton-ascend 3.2.0 crashes now and then on a kernel that it otherwise compiles.
+    """
+    for _ in range(_COMPILER_TRIES - 1):
+        try:
+            return jit()
+        except Exception as error:
+            tool = error.__context__
+            if not (isinstance(tool, subprocess.CalledProcessError) and tool.returncode < 0):
+                raise
+    return jit()
 
 
 class _Launch:
@@ -69,7 +86,7 @@ class _Launch:
     def _through_jit(self, arguments: list[Any], options: dict[str, Any]) -> Any:
         """A GPU with less shared memory loads fewer blocks ahead, which changes no bit."""
         try:
-            return self._kernel[self._grid](*arguments, **options)
+            return _despite_crashes(lambda: self._kernel[self._grid](*arguments, **options))
         except OutOfResources:
             if options.get("num_stages", 1) == 1:
                 raise

@@ -1,5 +1,7 @@
 """Real launches, through Ascend's compiler as far as it goes without CANN. Nothing is run."""
 
+import subprocess
+
 import pytest
 import torch
 import triton
@@ -37,6 +39,31 @@ def test_asserts_are_compiled_only_if_the_launcher_passes_their_buffer(printing,
     monkeypatch.setenv("TRITON_DEVICE_PRINT", str(printing))
     launches = launches_of("910B", lambda: kitchen.logp(calls.empty(3, 40), calls.zeros(3)))
     assert (b"@assert" in launches[0].binary) == printing
+
+
+def test_only_a_compiler_that_a_signal_kills_is_tried_again(monkeypatch):
+    run, faults = subprocess.run, []
+
+    def faulty(command, **options):
+        if faults and "-o" in command and str(command[0]).endswith("triton-adapter-opt"):
+            command = ["sh", "-c", f"echo planted >&2; {faults.pop()}"]
+        return run(command, **options)
+
+    def launches():
+        """No other test compiles logp in fp32."""
+        logits = calls.empty(3, 40, dtype=calls.FP32)
+        return launches_of("910B", lambda: kitchen.logp(logits, calls.zeros(3)))
+
+    monkeypatch.setattr(subprocess, "run", faulty)
+    for fault, tries in [("exit 1", 1), ("kill -SEGV $$", 4)]:
+        faults[:] = [fault] * 9
+        with pytest.raises(MLIRCompilationError, match="planted"):
+            launches()
+        assert len(faults) == 9 - tries
+
+    faults[:] = ["kill -SEGV $$"] * 3
+    assert len(launches()) == 3
+    assert not faults
 
 
 @triton.jit
