@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.compiler.errors import MLIRCompilationError
 
 import kitchen
+from kitchen_uc.tiles.program import _Launch
 from uc_backend.tiles import calls
 from uc_backend.tiles.ascend.planner import planning
 from uc_backend.tiles.stand_in import launches_of
@@ -41,31 +42,6 @@ def test_asserts_are_compiled_only_if_the_launcher_passes_their_buffer(printing,
     assert (b"@assert" in launches[0].binary) == printing
 
 
-def test_only_a_compiler_that_a_signal_kills_is_tried_again(monkeypatch):
-    run, faults = subprocess.run, []
-
-    def faulty(command, **options):
-        if faults and "-o" in command and str(command[0]).endswith("triton-adapter-opt"):
-            command = ["sh", "-c", f"echo planted >&2; {faults.pop()}"]
-        return run(command, **options)
-
-    def launches():
-        """No other test compiles logp in fp32."""
-        logits = calls.empty(3, 40, dtype=calls.FP32)
-        return launches_of("910B", lambda: kitchen.logp(logits, calls.zeros(3)))
-
-    monkeypatch.setattr(subprocess, "run", faulty)
-    for fault, tries in [("exit 1", 1), ("kill -SEGV $$", 4)]:
-        faults[:] = [fault] * 9
-        with pytest.raises(MLIRCompilationError, match="planted"):
-            launches()
-        assert len(faults) == 9 - tries
-
-    faults[:] = ["kill -SEGV $$"] * 3
-    assert len(launches()) == 3
-    assert not faults
-
-
 @triton.jit
 def _gather(given, places, out, count, SIZE: tl.constexpr, GATHERS: tl.constexpr):
     index = tl.arange(0, SIZE)
@@ -80,3 +56,35 @@ def test_a_planted_fault_is_found(size, gathers, fault):
     tensors = torch.ones(size), torch.zeros(size, dtype=torch.int32), torch.ones(size)
     with pytest.raises(MLIRCompilationError, match=fault):
         launches_of("910B", lambda: _gather[(1,)](*tensors, 9, size, gathers))
+
+
+@triton.jit
+def _copy(given, out):
+    index = tl.arange(0, 32)
+    tl.store(out + index, tl.load(given + index))
+
+
+def test_only_a_compiler_that_a_signal_kills_is_tried_again(monkeypatch):
+    run, faults = subprocess.run, []
+
+    def faulty(command, **options):
+        if faults and "-o" in command and str(command[0]).endswith("triton-adapter-opt"):
+            command = ["sh", "-c", f"echo planted >&2; {faults.pop()}"]
+        return run(command, **options)
+
+    def launches():
+        """So plain a kernel sets off no real crash, which would spoil the count."""
+        arguments = [torch.ones(32), torch.ones(32)]
+        launch = _Launch(_copy, 1, arguments, {}, direct=False)
+        return launches_of("910B", lambda: launch([]))
+
+    monkeypatch.setattr(subprocess, "run", faulty)
+    for fault, tries in [("exit 1", 1), ("kill -SEGV $$", 4)]:
+        faults[:] = [fault] * 9
+        with pytest.raises(MLIRCompilationError, match="planted"):
+            launches()
+        assert len(faults) == 9 - tries
+
+    faults[:] = ["kill -SEGV $$"] * 3
+    assert len(launches()) == 1
+    assert not faults
