@@ -11,11 +11,29 @@ namespace kitchen {
 // Sizes, strides and offsets.
 using Index = long long;
 
-enum class DType : int { kAbsent, kFloat32, kFloat16, kBFloat16, kInt32, kInt64, kBool };
+enum class DType : int {
+  kAbsent,
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt32,
+  kInt64,
+  kBool,
+  kInt8,
+  kUInt8,
+  kFloat8E4M3,
+  kFloat8E5M2,
+  kFloat8E8M0,
+};
 
 KITCHEN_INLINE constexpr Index item_size(DType dtype) {
   switch (dtype) {
     case DType::kBool:
+    case DType::kInt8:
+    case DType::kUInt8:
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2:
+    case DType::kFloat8E8M0:
       return 1;
     case DType::kFloat16:
     case DType::kBFloat16:

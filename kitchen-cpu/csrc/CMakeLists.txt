@@ -34,9 +34,25 @@ add_library(kitchen_kernels STATIC
 target_link_libraries(kitchen_kernels PUBLIC kitchen_settings)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)
+
+# The list of kernels is read from their sources, so a new one needs no entry anywhere.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${kernel_sources})
+set(kernel_pattern "^KITCHEN_KERNEL\\(([a-z0-9_]+)\\)")
+set(kernel_list "")
+foreach(source IN LISTS kernel_sources)
+  file(STRINGS "${source}" definitions REGEX "${kernel_pattern}")
+  foreach(definition IN LISTS definitions)
+    if(definition MATCHES "${kernel_pattern}")
+      string(APPEND kernel_list " X(${CMAKE_MATCH_1})")
+    endif()
+  endforeach()
+endforeach()
+file(CONFIGURE OUTPUT kernel_list.h CONTENT "#define KITCHEN_KERNELS(X)${kernel_list}\n")
+
 foreach(isa IN LISTS instruction_sets)
   add_library(kitchen_${isa} OBJECT ${kernel_sources})
   target_link_libraries(kitchen_${isa} PRIVATE kitchen_settings)
+  target_include_directories(kitchen_${isa} PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
   target_compile_options(kitchen_${isa} PRIVATE ${${isa}_flags})
   target_compile_definitions(kitchen_${isa} PRIVATE
     KITCHEN_ISA=${isa} KITCHEN_ISA_HEADER="simd/${isa}.h")

@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
+#include <iterator>
 #include <limits>
 #include <stdexcept>
 #include <string>
@@ -24,7 +25,10 @@ constexpr Index kBytesWorthAdvice = 8 << 20;
 
 // PyTorch's dtype objects in the order of DType, its tensor type and one method. They live for
 // ever.
-constexpr int kDTypes = 7;
+constexpr const char* kDTypeNames[] = {nullptr, "float32",       "float16",     "bfloat16",
+                                       "int32", "int64",         "bool",        "int8",
+                                       "uint8", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"};
+constexpr int kDTypes = std::size(kDTypeNames);
 PyObject* torch_dtypes[kDTypes];
 PyTypeObject* tensor_type;
 PyCFunction data_ptr;
@@ -183,6 +187,14 @@ nb::list instruction_sets() {
   return names;
 }
 
+nb::list kernel_names() {
+  nb::list names;
+  for (const NamedKernel* kernel = kInstructionSets->kernels; kernel->name; ++kernel) {
+    names.append(kernel->name);
+  }
+  return names;
+}
+
 Kernel find(const char* instruction_set, const char* name) {
   KernelFunction* function = find_kernel(instruction_set, name);
   if (!function) {
@@ -199,9 +211,8 @@ NB_MODULE(_native, module) {
   using namespace kitchen::cpu;
 
   const nb::module_ torch = nb::module_::import_("torch");
-  const char* dtype_names[] = {nullptr, "float32", "float16", "bfloat16", "int32", "int64", "bool"};
   for (int code = 1; code < kDTypes; ++code) {
-    torch_dtypes[code] = nb::object(torch.attr(dtype_names[code])).release().ptr();
+    torch_dtypes[code] = nb::object(torch.attr(kDTypeNames[code])).release().ptr();
   }
   const nb::object tensor = torch.attr("_C").attr("TensorBase");
   tensor_type = reinterpret_cast<PyTypeObject*>(nb::object(tensor).release().ptr());
@@ -217,6 +228,7 @@ NB_MODULE(_native, module) {
   nb::class_<Launch>(module, "Launch", nb::type_slots(launch_slots))
       .def(nb::init<Kernel, const nb::tuple&, const nb::tuple&, const nb::tuple&>());
   module.def("instruction_sets", instruction_sets);
+  module.def("kernel_names", kernel_names);
   module.def("find", find);
   module.def("use_thread_pool", [](std::uintptr_t parallel_for, std::uintptr_t thread_count) {
     use_thread_pool({reinterpret_cast<decltype(ThreadPool::parallel_for)>(parallel_for),

@@ -84,32 +84,30 @@ Limit limit(const Call& call) { return {static_cast<float>(call.scalars[0])}; }
 
 }  // namespace
 
-void silu(const Call& call) { plain(call, kSilu); }
+KITCHEN_KERNEL(silu) { plain(call, kSilu); }
 
-void gelu(const Call& call) { uses_tanh(call) ? plain(call, kGeluTanh) : plain(call, kGelu); }
+KITCHEN_KERNEL(gelu) { uses_tanh(call) ? plain(call, kGeluTanh) : plain(call, kGelu); }
 
-void swiglu(const Call& call) {
-  has_limit(call) ? gated(call, kSilu, limit(call)) : gated(call, kSilu);
-}
+KITCHEN_KERNEL(swiglu) { has_limit(call) ? gated(call, kSilu, limit(call)) : gated(call, kSilu); }
 
-void geglu(const Call& call) { uses_tanh(call) ? gated(call, kGeluTanh) : gated(call, kGelu); }
+KITCHEN_KERNEL(geglu) { uses_tanh(call) ? gated(call, kGeluTanh) : gated(call, kGelu); }
 
-void silu_backward(const Call& call) { plain_backward(call, kSilu); }
+KITCHEN_KERNEL(silu_backward) { plain_backward(call, kSilu); }
 
-void gelu_backward(const Call& call) {
+KITCHEN_KERNEL(gelu_backward) {
   uses_tanh(call) ? plain_backward(call, kGeluTanh) : plain_backward(call, kGelu);
 }
 
-void swiglu_backward(const Call& call) {
+KITCHEN_KERNEL(swiglu_backward) {
   has_limit(call) ? gated_backward(call, kSilu, limit(call)) : gated_backward(call, kSilu);
 }
 
-void geglu_backward(const Call& call) {
+KITCHEN_KERNEL(geglu_backward) {
   uses_tanh(call) ? gated_backward(call, kGeluTanh) : gated_backward(call, kGelu);
 }
 
 // fma(alpha, b, a)
-void add(const Call& call) {
+KITCHEN_KERNEL(add) {
   const Tensor* tensors = call.tensors;
   const float alpha = static_cast<float>(call.scalars[0]);
   elementwise<2>(tensors[2], {tensors, tensors + 1, tensors + 2}, 1,
@@ -119,7 +117,7 @@ void add(const Call& call) {
 }
 
 // alpha times the sum of the gradient over the axes that the output lacks, as in column_sums.h.
-void broadcast_backward(const Call& call) {
+KITCHEN_KERNEL(broadcast_backward) {
   const Tensor& grad = call.tensors[0];
   const Tensor& out = call.tensors[1];
   const Index width = grad.width();

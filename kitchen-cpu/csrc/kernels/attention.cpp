@@ -415,8 +415,8 @@ void forward(Form form, const Call& call) {
 
 }  // namespace
 
-void attention(const Call& call) { forward(Form::kBatched, call); }
-void attention_varlen(const Call& call) { forward(Form::kPacked, call); }
-void prefix_shared_attention(const Call& call) { forward(Form::kSharedPrefix, call); }
+KITCHEN_KERNEL(attention) { forward(Form::kBatched, call); }
+KITCHEN_KERNEL(attention_varlen) { forward(Form::kPacked, call); }
+KITCHEN_KERNEL(prefix_shared_attention) { forward(Form::kSharedPrefix, call); }
 
 }  // namespace kitchen::cpu::KITCHEN_ISA

@@ -441,8 +441,8 @@ void backward(Form form, const Call& call) {
 
 }  // namespace
 
-void attention_backward(const Call& call) { backward(Form::kBatched, call); }
-void attention_varlen_backward(const Call& call) { backward(Form::kPacked, call); }
-void prefix_shared_attention_backward(const Call& call) { backward(Form::kSharedPrefix, call); }
+KITCHEN_KERNEL(attention_backward) { backward(Form::kBatched, call); }
+KITCHEN_KERNEL(attention_varlen_backward) { backward(Form::kPacked, call); }
+KITCHEN_KERNEL(prefix_shared_attention_backward) { backward(Form::kSharedPrefix, call); }
 
 }  // namespace kitchen::cpu::KITCHEN_ISA

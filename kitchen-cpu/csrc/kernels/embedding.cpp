@@ -19,7 +19,7 @@ Index checked_id(const Tensor& ids, Index offset, Index rows) {
 
 }  // namespace
 
-void embedding(const Call& call) {
+KITCHEN_KERNEL(embedding) {
   const Tensor &ids = call.tensors[0], &weight = call.tensors[1], &out = call.tensors[2];
   Scratch scratch;
   const Side tokens = Side::flattened(ids, ids, kRank, scratch);
@@ -36,7 +36,7 @@ void embedding(const Call& call) {
   });
 }
 
-void embedding_backward(const Call& call) {
+KITCHEN_KERNEL(embedding_backward) {
   const Tensor &grad = call.tensors[0], &ids = call.tensors[1], &out = call.tensors[2];
   Scratch scratch;
   const Matrix grads = Matrix::of(grad, scratch);

@@ -119,7 +119,7 @@ class HiddenGradient {
 
 }  // namespace
 
-void linear_logp(const Call& call) {
+KITCHEN_KERNEL(linear_logp) {
   const Tensor* const tensors = call.tensors;
   Scratch scratch;
   const Targets targets(tensors[2], tensors[1].shape[kLastAxis - 1], call.scalars, scratch);
@@ -168,7 +168,7 @@ void linear_logp(const Call& call) {
 }
 
 // A chunk holds all tokens, so that the gradient of its weights is finished at once.
-void linear_logp_backward(const Call& call) {
+KITCHEN_KERNEL(linear_logp_backward) {
   const Tensor* const tensors = call.tensors;
   const Tensor &grad_hidden = tensors[8], &grad_weight = tensors[9], &grad_bias = tensors[10];
   Scratch scratch;

@@ -156,13 +156,13 @@ void find_logp(const Matrix& logits, const Index* tokens, const Targets& targets
   with_float_type(logits.dtype, [&]<class T>() { finder.run_long_rows<T>(); });
 }
 
-void logp(const Call& call) {
+KITCHEN_KERNEL(logp) {
   Scratch scratch;
   const Targets targets(call.tensors[1], call.tensors[0].width(), call.scalars, scratch);
   find_logp(Matrix::of(call.tensors[0], scratch), nullptr, targets, LogpResults(call.tensors + 2));
 }
 
-void logp_backward(const Call& call) {
+KITCHEN_KERNEL(logp_backward) {
   const Tensor* const tensors = call.tensors;
   const Tensor &logits = tensors[2], &out = tensors[6];
   Scratch scratch;

@@ -233,48 +233,48 @@ void adaptive_backward(const Call& call) {
 
 }  // namespace
 
-void rms_norm(const Call& call) {
+KITCHEN_KERNEL(rms_norm) {
   const auto& [x, weight, out] = first<3>(call.tensors);
   const auto& [eps, offset] = first<2>(call.scalars);
   run<kRms>(Forward{.x = x, .weight = weight, .out = out, .eps = eps, .weight_offset = offset});
 }
 
-void layer_norm(const Call& call) {
+KITCHEN_KERNEL(layer_norm) {
   const auto& [x, weight, bias, out] = first<4>(call.tensors);
   run<kCentred>(
       Forward{.x = x, .weight = weight, .bias = bias, .out = out, .eps = call.scalars[0]});
 }
 
-void add_rms_norm(const Call& call) {
+KITCHEN_KERNEL(add_rms_norm) {
   const auto& [x, residual, weight, out, sum] = first<5>(call.tensors);
   const auto& [eps, offset] = first<2>(call.scalars);
   run<kRms>(Forward{x, residual, weight, kAbsent, out, sum, eps, offset});
 }
 
-void add_layer_norm(const Call& call) {
+KITCHEN_KERNEL(add_layer_norm) {
   const auto& [x, residual, weight, bias, out, sum] = first<6>(call.tensors);
   run<kCentred>(Forward{x, residual, weight, bias, out, sum, call.scalars[0]});
 }
 
-void adaln(const Call& call) { adaptive<kCentred>(call); }
+KITCHEN_KERNEL(adaln) { adaptive<kCentred>(call); }
 
-void rms_adaln(const Call& call) { adaptive<kRms>(call); }
+KITCHEN_KERNEL(rms_adaln) { adaptive<kRms>(call); }
 
-void rms_norm_backward(const Call& call) {
+KITCHEN_KERNEL(rms_norm_backward) {
   const auto& [grad, x, weight, grad_sum, grad_x, grad_weight] = first<6>(call.tensors);
   const auto& [eps, offset] = first<2>(call.scalars);
   run<kRms>(Backward{grad, x, weight, grad_sum, grad_x, grad_weight, kAbsent, eps, offset});
 }
 
-void layer_norm_backward(const Call& call) {
+KITCHEN_KERNEL(layer_norm_backward) {
   const auto& [grad, x, weight, bias, grad_sum, grad_x, grad_weight, grad_bias] =
       first<8>(call.tensors);
   run<kCentred>(
       Backward{grad, x, weight, grad_sum, grad_x, grad_weight, grad_bias, call.scalars[0]});
 }
 
-void adaln_backward(const Call& call) { adaptive_backward<kCentred>(call); }
+KITCHEN_KERNEL(adaln_backward) { adaptive_backward<kCentred>(call); }
 
-void rms_adaln_backward(const Call& call) { adaptive_backward<kRms>(call); }
+KITCHEN_KERNEL(rms_adaln_backward) { adaptive_backward<kRms>(call); }
 
 }  // namespace kitchen::cpu::KITCHEN_ISA

@@ -25,7 +25,7 @@ void count_up(const Tensor& out, Index begin, Index end, Index first_position) {
 }  // namespace
 
 // cos(position * inv_freq) * scaling, and the same with sin. inv_freq is always given.
-void rotary_tables(const Call& call) {
+KITCHEN_KERNEL(rotary_tables) {
   const Tensor& positions = call.tensors[0];
   const Tensor& inv_freq = call.tensors[1];
   const Index pairs = inv_freq.width();
@@ -62,7 +62,7 @@ void rotary_tables(const Call& call) {
 
 // The spec has checked the offsets. They are checked again as they are read, because another
 // thread could have changed them since, and they become addresses here.
-void varlen_positions(const Call& call) {
+KITCHEN_KERNEL(varlen_positions) {
   const auto& [offsets, totals, out] = first<3>(call.tensors);
   Index begin = 0;
   for (Index sequence = 0; sequence + 1 < offsets.width(); ++sequence) {

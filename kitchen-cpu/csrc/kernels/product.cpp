@@ -30,7 +30,7 @@ void multiply_batch(const Tensor& a, const Tensor& b, const Tensor& c, const Ten
 }  // namespace
 
 // x @ weight.T + bias
-void linear(const Call& call) {
+KITCHEN_KERNEL(linear) {
   const auto& [x, weight, bias, out] = first<4>(call.tensors);
   Scratch scratch;
   const Matrix result = Matrix::of(out, scratch);
@@ -40,7 +40,7 @@ void linear(const Call& call) {
 }
 
 // grad.T @ x, over all leading axes
-void linear_weight_backward(const Call& call) {
+KITCHEN_KERNEL(linear_weight_backward) {
   const auto& [grad, x, out] = first<3>(call.tensors);
   Scratch scratch;
   const Matrix rows = Matrix::of(x, scratch);
@@ -49,7 +49,7 @@ void linear_weight_backward(const Call& call) {
 }
 
 // alpha * a @ b + beta * c
-void gemm(const Call& call) {
+KITCHEN_KERNEL(gemm) {
   const auto& [a, b, c, out] = first<4>(call.tensors);
   const auto& [alpha, beta] = first<2>(call.scalars);
   Scratch scratch;
@@ -57,7 +57,7 @@ void gemm(const Call& call) {
                  static_cast<float>(beta), SumOrder::in_parts(a.width(), kParts, scratch), scratch);
 }
 
-void det_gemm(const Call& call) {
+KITCHEN_KERNEL(det_gemm) {
   const auto& [a, b, out] = first<3>(call.tensors);
   Scratch scratch;
   multiply_batch(a, b, kAbsent, out, 1.0f, 1.0f, SumOrder::halving(a.width(), scratch), scratch);

@@ -220,14 +220,14 @@ void run(const Tensor& x, const Tensor& out, const Table& table, const Tensor& s
 
 }  // namespace
 
-void rope(const Call& call) {
+KITCHEN_KERNEL(rope) {
   const auto& [q, k, freqs_cis, q_out, k_out] = first<5>(call.tensors);
   const Table table = Table::of_matrices(freqs_cis, call.scalars[0] != 0, false);
   run(q, q_out, table);
   run(k, k_out, table);
 }
 
-void rms_rope(const Call& call) {
+KITCHEN_KERNEL(rms_rope) {
   const auto& [q, k, freqs_cis, q_scale, k_scale, q_out, k_out] = first<7>(call.tensors);
   const auto& [eps, interleaved] = first<2>(call.scalars);
   const Table table = Table::of_matrices(freqs_cis, interleaved != 0, false);
@@ -235,7 +235,7 @@ void rms_rope(const Call& call) {
   run(k, k_out, table, k_scale.present() ? k_scale : q_scale, eps);
 }
 
-void rotary(const Call& call) {
+KITCHEN_KERNEL(rotary) {
   const auto& [q, k, cos, sin, q_out, k_out] = first<6>(call.tensors);
   const auto& [interleaved, offset, inverse] = first<3>(call.scalars);
   const Table table{cos, sin, interleaved != 0, inverse != 0};

@@ -78,20 +78,21 @@ class NormWorker {
 
 }  // namespace
 
-void rms_rope_backward(const Call& arguments) {
-  const Tensor* tensors = arguments.tensors;
+KITCHEN_KERNEL(rms_rope_backward) {
+  const Tensor* tensors = call.tensors;
   const Tensor& grad_scale = tensors[5];
-  const NormBackward call{.grad = tensors[0],
-                          .x = tensors[1],
-                          .table = Table::of_matrices(tensors[2], arguments.scalars[1] != 0, true),
-                          .scale = tensors[3],
-                          .grad_x = tensors[4],
-                          .eps = static_cast<float>(arguments.scalars[0])};
-  const Index width = call.x.width();
-  const Reduction reduction(call.x, call.scale);
-  const Space<4> space(reduction.axes, {&call.x, &call.grad, &call.table.first, &call.grad_x});
-  with_float_type(call.x.dtype, [&]<class T>() {
-    const auto make_worker = [&] { return NormWorker<T>(call, space); };
+  const NormBackward problem{.grad = tensors[0],
+                             .x = tensors[1],
+                             .table = Table::of_matrices(tensors[2], call.scalars[1] != 0, true),
+                             .scale = tensors[3],
+                             .grad_x = tensors[4],
+                             .eps = static_cast<float>(call.scalars[0])};
+  const Index width = problem.x.width();
+  const Reduction reduction(problem.x, problem.scale);
+  const Space<4> space(reduction.axes,
+                       {&problem.x, &problem.grad, &problem.table.first, &problem.grad_x});
+  with_float_type(problem.x.dtype, [&]<class T>() {
+    const auto make_worker = [&] { return NormWorker<T>(problem, space); };
     if (grad_scale.present()) {
       sum_columns(reduction, width, make_worker, [&](Index group, const float* sums) {
         store_sums(grad_scale, group, sums, width);
@@ -104,7 +105,7 @@ void rms_rope_backward(const Call& arguments) {
 }
 
 // The gradient of entry (r, c) of a matrix sums fma(grad[r], x[c], .) over the rows that use it.
-void rope_table_backward(const Call& call) {
+KITCHEN_KERNEL(rope_table_backward) {
   const Tensor& grad = call.tensors[0];
   const Tensor& x = call.tensors[1];
   const Tensor out = without_last_axes(call.tensors[2], 2);

@@ -38,7 +38,7 @@ void for_each_causal_row(const Tensor& first, const Tensor& second, const Tensor
 
 }  // namespace
 
-void causal_softmax(const Call& call) {
+KITCHEN_KERNEL(causal_softmax) {
   const auto body = []<class T>(Index seen, const T* scores, const T*, T* out, float* powers) {
     RowMax most;
     sum_each_vector(seen, [&](auto at) KITCHEN_LAMBDA { most.add(at, at.load(scores)); });
@@ -56,7 +56,7 @@ void causal_softmax(const Call& call) {
   for_each_causal_row(call.tensors[0], kAbsent, call.tensors[1], body);
 }
 
-void causal_softmax_backward(const Call& call) {
+KITCHEN_KERNEL(causal_softmax_backward) {
   // The hardware does not follow rows that are read in part. The next most likely lies this far on.
   const Index keys = call.tensors[0].width();
   const auto body = [=]<class T>(Index seen, const T* grad, const T* weights, T* out, float*) {

@@ -1,4 +1,4 @@
-"""The table of kernels. Each native kernel takes its op's arguments in the spec's order."""
+"""The table of kernels. A native kernel serves the op of its name, with the spec's arguments."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from kitchen.backend import (
     inverse_frequencies,
     ops,
 )
+from kitchen_cpu import _native
 
 Launch = Callable[..., None]
 #: Takes the metadata of the inputs and of the outputs, and the scalars as numbers.
@@ -28,6 +29,12 @@ _Prepare = Callable[[Launcher, Call], Launch]
 
 def _as_given(launcher: Launcher, call: Call) -> Launch:
     return launcher(call.tensors, call.outputs, call.scalars)
+
+
+def _without_dtypes(op: Op) -> _Prepare:
+    """Pass every scalar but the dtypes, which the results have."""
+    names = [scalar.name for scalar in op.signature.scalars if scalar.type is not torch.dtype]
+    return _as_given if len(names) == len(op.signature.scalars) else _only(*names)
 
 
 def _scalars(convert: Callable[[Call], tuple[float, ...]]) -> _Prepare:
@@ -58,49 +65,21 @@ _attention = _only("causal", "scale", "window", "softcap")
 # A scalar travels as a double, which cannot hold every int64.
 _logp = _scalars(lambda call: (call["temperature"], *divmod(call["ignore_index"], 1 << 32)))
 
-_TABLE: dict[Op, _Prepare] = {
-    ops.silu: _as_given,
+#: The kernels that take other scalars than `_without_dtypes` gives.
+_SCALARS: dict[Op, _Prepare] = {
     ops.gelu: _gelu,
-    ops.swiglu: _as_given,
     ops.geglu: _gelu,
-    ops.add: _as_given,
-    ops.silu_backward: _as_given,
     ops.gelu_backward: _gelu,
-    ops.swiglu_backward: _as_given,
     ops.geglu_backward: _gelu,
     ops.broadcast_backward: _only("alpha"),
-    ops.rms_norm: _as_given,
-    ops.layer_norm: _as_given,
-    ops.add_rms_norm: _as_given,
-    ops.add_layer_norm: _as_given,
-    ops.adaln: _as_given,
-    ops.rms_adaln: _as_given,
-    ops.rms_norm_backward: _as_given,
-    ops.layer_norm_backward: _as_given,
-    ops.adaln_backward: _as_given,
-    ops.rms_adaln_backward: _as_given,
-    ops.rope: _as_given,
-    ops.rope_: _as_given,
-    ops.rms_rope: _as_given,
-    ops.rms_rope_: _as_given,
-    ops.rotary: _as_given,
-    ops.rotary_: _as_given,
-    ops.rms_rope_backward: _as_given,
     ops.rope_table_backward: _only("interleaved", "offset"),
     ops.rotary_tables: _rotary_tables,
-    ops.varlen_positions: _as_given,
-    ops.linear: _only("parts"),
-    ops.gemm: _only("alpha", "beta"),
-    ops.det_gemm: _only(),
-    ops.linear_weight_backward: _only(),
     ops.attention: _attention,
     ops.attention_varlen: _attention,
     ops.prefix_shared_attention: _attention,
     ops.attention_backward: _attention,
     ops.attention_varlen_backward: _attention,
     ops.prefix_shared_attention_backward: _attention,
-    ops.causal_softmax: _as_given,
-    ops.causal_softmax_backward: _as_given,
     ops.embedding: _only(),
     ops.embedding_backward: _only("padding_idx"),
     ops.logp: _logp,
@@ -112,13 +91,15 @@ _TABLE: dict[Op, _Prepare] = {
 
 def table(launcher: Callable[[str], Launcher], priority: int | None = None) -> list[Kernel]:
     """Return the kernels. `launcher` finds a native kernel by its name."""
+    native = set(_native.kernel_names())
     return [
         Kernel(
             op,
-            prepare=functools.partial(prepare, launcher(op.name.removesuffix("_"))),
+            prepare=functools.partial(_SCALARS.get(op) or _without_dtypes(op), launcher(name)),
             accepts=DESCRIBABLE,
             guarantee=PORTABLE,
             priority=priority,
         )
-        for op, prepare in _TABLE.items()
+        for op in ops
+        if (name := op.name.removesuffix("_")) in native
     ]

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.slow
 
 RANK, TENSORS, SCALARS = 8, 16, 8
 DTYPES = [None, torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.bool]
+DTYPES += [torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu]
 
 
 def memory_of(tensor):

@@ -21,7 +21,10 @@ from kitchen.native.view import View
 RANK = 8
 
 #: In the order of `DType`, after `kAbsent`.
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.bool)
+_DTYPES = (
+    *(torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.bool),
+    *(torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu),
+)
 _CODES = {dtype: code for code, dtype in enumerate(_DTYPES, 1)}
 _TENSOR = f"{2 * RANK}qiQ"
 _ADDRESS_WORD = struct.calcsize(_TENSOR) // 8 - 1
