@@ -63,7 +63,9 @@ Sizes = Tensor | Terms | None
 
 @dataclass(frozen=True)
 class Accuracy:
-    """The error bounds of an op. They hold for every backend. Integer results must be exact.
+    """The error bounds of an op. They hold for every backend.
+
+    Integers and fp8 codes must be exact, but for the `slack` of their terms.
 
     Attributes:
         forward, backward: The error allowed beyond the final rounding, in fp32 ulps of the terms.

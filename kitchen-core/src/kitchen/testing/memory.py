@@ -22,6 +22,11 @@ _MARGIN_BYTES = 1 << 15
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def is_real(dtype: torch.dtype) -> bool:
+    """Is this a dtype to compute in? fp8 holds codes, which the kit treats as it does integers."""
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
 def bits(tensor: Tensor) -> Tensor:
     """View a tensor as integers, in which NaN equals itself and the two zeros differ."""
     return tensor.detach().view(_INTEGERS[tensor.element_size()])

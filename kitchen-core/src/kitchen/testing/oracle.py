@@ -12,6 +12,7 @@ from torch import Tensor
 from kitchen.dispatch import modes
 from kitchen.dispatch.call import Call
 from kitchen.testing.accuracy import Accuracy, Arguments, Results, Sizes, Terms, finite, ulp
+from kitchen.testing.memory import is_real
 
 REFERENCE = "reference"
 
@@ -39,11 +40,12 @@ class Expected(NamedTuple):
     def errors(self, found: Tensor) -> Tensor:
         """Return each element's error beyond one rounding, in fp32 ulps of its terms."""
         exact, found = self.exact, found.double()
-        if not self.dtype.is_floating_point:
-            return torch.where(found == exact, 0.0, torch.inf)
         size, terms, slack = exact.abs(), self.terms, exact.new_zeros(())
         if isinstance(terms, Terms):
             slack, terms = finite(terms.slack), terms.sizes
+        if not is_real(self.dtype):
+            right = (found == exact) | ((found - exact).abs() <= slack)
+            return torch.where(right | (found.isnan() & exact.isnan()), 0.0, torch.inf)
         last_rounding = ulp(size + slack, self.dtype) / 2
         if terms is not None:
             size = torch.maximum(size, finite(terms))
@@ -105,12 +107,12 @@ class Oracle:
         def widened(tensor: Tensor | None) -> Tensor | None:
             if tensor is None:
                 return None
-            if not tensor.is_floating_point():
+            if not is_real(tensor.dtype):
                 return tensor.clone()
             return tensor.to(torch.float64, copy=True).contiguous().requires_grad_(leaves)
 
         scalars = [
-            torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
+            torch.float64 if isinstance(value, torch.dtype) and is_real(value) else value
             for value in self._call.scalars
         ]
         upstream: list[Tensor | None] = [None] * len(self._call.outputs)

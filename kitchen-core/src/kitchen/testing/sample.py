@@ -14,7 +14,7 @@ from torch import Tensor
 from kitchen.dispatch.kernel import check_name
 from kitchen.testing import generator
 from kitchen.testing.layouts import Layout, Placement, strides_for
-from kitchen.testing.memory import Memory, bits, extent
+from kitchen.testing.memory import Memory, bits, extent, is_real
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -56,8 +56,9 @@ class Input:
         shape: A number is a size that no variant changes.
         dtype: It defaults to the dtype in which the sample runs.
         mean, spread: The mean and the standard deviation of floats, which lie within 3 spreads.
-        below: Makes whole numbers from 0 up to this instead: indices, or with 2 a mask. An axis
-            stands for its size, so that indices stay in range when it is resized.
+        below: Makes whole numbers from 0 up to this, plus `mean`, instead: indices, or with 2 a
+            mask. An axis stands for its size, so that indices stay in range when it is resized.
+            For fp8, they are its bits.
         holes: `(n, value)` puts the value in the second element, and in each nth after it.
         values: Gives the very elements instead, in row-major order. No variant changes them.
         order: The axes as they lie in memory, outermost first. It defaults to row-major.
@@ -82,13 +83,15 @@ class Input:
         if self.values is not None:
             flat = torch.tensor(self.values, dtype=dtype, device="cpu")
         elif self.below is not None:
-            flat = generator.integers(label, count, size(self.below))
+            flat = generator.integers(label, count, size(self.below)) + int(self.mean)
         else:
             flat = generator.bell(label, count) * self.spread + self.mean
             # Some machines go from fp64 to fp16 in one rounding, and others in two.
             flat = flat if dtype == torch.float64 else flat.float()
         if self.holes is not None:
             flat[1 :: self.holes[0]] = self.holes[1]
+        if self.below is not None and dtype.is_floating_point and not is_real(dtype):
+            flat = flat.to(torch.uint8).view(dtype)
         return flat.to(dtype).reshape(shape)
 
     def layout(self, shape: Sequence[int]) -> Placement:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from kitchen.dispatch import modes, registry
+from kitchen.dispatch.op import Op
 from kitchen.testing.checks import CHECKS
 from kitchen.testing.checks.trial import Material
 from kitchen.testing.oracle import REFERENCE
@@ -120,10 +121,16 @@ class Scope:
         names = set(cases)
         return [f.case for f in self._filters if not any(fnmatchcase(n, f.case) for n in names)]
 
+    def _names(self, op: Op) -> bool:
+        listed = not self._ops or op.name in self._ops
+        return listed and any(fnmatchcase(op.name, f.op) for f in self._filters)
+
     def materials(self) -> list[Material]:
         """Return the ops to take samples from."""
         registry.manager()
-        found = [(op, samples_of(op)) for op in list(registry.ops.values())]
+        # An op without a backward pass reaches no other, so its samples need not be loaded to tell.
+        candidates = [op for op in list(registry.ops.values()) if op.backward or self._names(op)]
+        found = [(op, samples_of(op)) for op in candidates]
         return [
             material
             for material in (Material(op, samples) for op, samples in found if samples)

@@ -16,7 +16,7 @@ from kitchen.dispatch.kernel import API_VERSION, Candidate
 from kitchen.dispatch.tracing import Record, trace
 from kitchen.testing.case import Case
 from kitchen.testing.layouts import contiguous
-from kitchen.testing.memory import Memory
+from kitchen.testing.memory import Memory, is_real
 from kitchen.testing.oracle import REFERENCE, listed
 from kitchen.testing.sample import Input
 
@@ -110,7 +110,7 @@ def _rehearse(case: Case, run: Run, upstream: dict[int, Tensor]) -> None:
     """Run on other data, and put the true data back. Through `data`, no version changes."""
     kept = [(tensor, tensor.clone()) for tensor in (*run.tensors.values(), *upstream.values())]
     for tensor, _ in kept:
-        if tensor.is_floating_point():
+        if is_real(tensor.dtype):
             tensor.data.mul_(0.5)
     for name, given in case.problem.sample.arguments.items():
         if isinstance(given, Input) and given.below:  # Other integers may have to add up.

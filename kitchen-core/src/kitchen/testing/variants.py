@@ -11,6 +11,7 @@ from torch import Tensor
 from kitchen.dispatch.meta import dtype_name
 from kitchen.testing import layouts
 from kitchen.testing.case import Case, Problem
+from kitchen.testing.memory import is_real
 from kitchen.testing.sample import Sample, Tokens
 from kitchen.testing.suite import Samples
 
@@ -199,7 +200,7 @@ def _nonfinite(base: Case) -> Iterator[Case]:
     problem = base.problem
     for label, number in _NONFINITE.items():
         for name in free_inputs(problem):
-            if problem.values[name].is_floating_point():
+            if is_real(problem.values[name].dtype):
                 changed = problem.with_values({name: planted(problem.values[name], number, number)})
                 yield Case(f"{base.name}.{name}_{label}", "nonfinite", changed)
     if problem.differentiable:

@@ -17,7 +17,7 @@ from kitchen.dispatch.meta import TensorMeta
 from kitchen.testing.case import Case
 from kitchen.testing.checks.promises import claims, label, narrowed, promised
 from kitchen.testing.checks.trial import Finding, Material, Trial
-from kitchen.testing.memory import bits
+from kitchen.testing.memory import bits, is_real
 from kitchen.testing.subject import Subject
 from kitchen.testing.variants import free_inputs, planted
 
@@ -63,7 +63,7 @@ def cases(material: Material) -> Iterator[Case]:
     for base in material.cases("base"):
         yield base
         problem = base.problem
-        floats = [n for n in free_inputs(problem) if problem.values[n].is_floating_point()]
+        floats = [n for n in free_inputs(problem) if is_real(problem.values[n].dtype)]
         for name in floats[:1] if problem.sample.varied else ():
             value = problem.values[name]
             unusual = {

@@ -13,7 +13,7 @@ from kitchen.dispatch.kernel import Guarantee
 from kitchen.testing.case import Case, Problem
 from kitchen.testing.checks.promises import claims, label, narrowed, promised
 from kitchen.testing.checks.trial import Finding, Material, Trial
-from kitchen.testing.memory import Memory, bits
+from kitchen.testing.memory import Memory, bits, is_real
 from kitchen.testing.sample import Equivalent, Tokens
 from kitchen.testing.subject import Subject, execute
 
@@ -123,7 +123,7 @@ def _select(tensor: Tensor, dims: Sequence[int], rows: Sequence[int]) -> Tensor:
     index = torch.tensor(rows, dtype=torch.int64)
     for dim in dims:
         tensor = tensor.index_select(dim, index.clamp(min=0))
-        if _PADDING in rows and tensor.is_floating_point():
+        if _PADDING in rows and is_real(tensor.dtype):
             tensor.index_fill_(dim, (index == _PADDING).nonzero().flatten(), torch.nan)
     return tensor
 

@@ -2,4 +2,7 @@
 
 from pathlib import Path
 
-DIGESTS = Path(__file__).with_name("digests.json")
+
+def digests_of(module: str) -> Path:
+    """Return the file that holds the digests of a module's samples."""
+    return Path(__file__).with_name("digests") / f"{module.rpartition('.')[2]}.json"

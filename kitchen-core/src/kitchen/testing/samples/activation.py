@@ -13,7 +13,7 @@ import kitchen
 from kitchen.dispatch.call import Call
 from kitchen.testing.accuracy import Accuracy, Arguments
 from kitchen.testing.sample import Channels, Input, Invalid, Packed, Sample, Tokens
-from kitchen.testing.samples import DIGESTS
+from kitchen.testing.samples import digests_of
 from kitchen.testing.suite import Samples
 
 # exp may flush what is below 2^-126, and an input of up to 90 and two more factors then scale it.
@@ -122,7 +122,7 @@ silu = Samples(
     ),
     invalid=_not_float(kitchen.silu, "x"),
     flops=per_element(4),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
 )
 
 gelu = Samples(
@@ -142,7 +142,7 @@ gelu = Samples(
     ),
     invalid=[*_not_float(kitchen.gelu, "x"), _bad_approximation(kitchen.gelu, x=_ROWS)],
     flops=per_element(5),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
 )
 
 swiglu = Samples(
@@ -182,7 +182,7 @@ swiglu = Samples(
         ),
     ],
     flops=per_element(5),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
 )
 
 geglu = Samples(
@@ -203,7 +203,7 @@ geglu = Samples(
         _bad_approximation(kitchen.geglu, gate=_ROWS, up=_ROWS),
     ],
     flops=per_element(6),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
 )
 
 
@@ -257,5 +257,5 @@ add = Samples(
         ),
     ],
     flops=per_element(2),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
 )

@@ -13,7 +13,7 @@ import torch
 import kitchen
 from kitchen.dispatch.call import Call
 from kitchen.testing.sample import Axis, Channels, Input, Invalid, Packed, Sample, Tokens
-from kitchen.testing.samples import DIGESTS, attention_equivalents
+from kitchen.testing.samples import attention_equivalents, digests_of
 from kitchen.testing.samples.attention_accuracy import ACCURACY, unused
 from kitchen.testing.samples.product import HALVES
 from kitchen.testing.suite import Samples
@@ -55,7 +55,13 @@ def _samples(
         return round(2 * math.prod(q.shape[:-1]) * count * (q.shape[-1] + call[values].shape[-1]))
 
     return Samples(
-        valid, ACCURACY, invalid=invalid, flops=flops, digests=DIGESTS, unused=unused, idle="q"
+        valid,
+        ACCURACY,
+        invalid=invalid,
+        flops=flops,
+        digests=digests_of(__name__),
+        unused=unused,
+        idle="q",
     )
 
 

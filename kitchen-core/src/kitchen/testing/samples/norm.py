@@ -13,7 +13,7 @@ import kitchen
 from kitchen.dispatch.op import ops
 from kitchen.testing.accuracy import Accuracy, Arguments, rounded
 from kitchen.testing.sample import Axis, Channels, Input, Invalid, Sample, Tokens
-from kitchen.testing.samples import DIGESTS
+from kitchen.testing.samples import digests_of
 from kitchen.testing.samples.activation import per_element
 from kitchen.testing.suite import Samples
 
@@ -234,7 +234,7 @@ rms_norm = Samples(
     _accuracy(_rms_terms),
     invalid=_invalid(kitchen.rms_norm, "weight"),
     flops=per_element(4),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
 )
 
 layer_norm = Samples(
@@ -242,7 +242,7 @@ layer_norm = Samples(
     _accuracy(_layer_terms),
     invalid=_invalid(kitchen.layer_norm, "weight", "bias"),
     flops=per_element(7),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
 )
 
 add_rms_norm = Samples(
@@ -250,7 +250,7 @@ add_rms_norm = Samples(
     _accuracy_after_add(_rms_terms, "rms_norm"),
     invalid=_invalid(kitchen.add_rms_norm, "weight", residual=_ROWS),
     flops=per_element(5),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
 )
 
 add_layer_norm = Samples(
@@ -258,7 +258,7 @@ add_layer_norm = Samples(
     _accuracy_after_add(_layer_terms, "layer_norm"),
     invalid=_invalid(kitchen.add_layer_norm, "weight", "bias", residual=_ROWS),
     flops=per_element(8),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
 )
 
 adaln = Samples(
@@ -268,7 +268,7 @@ adaln = Samples(
     ),
     invalid=_invalid(kitchen.adaln, "scale", "shift"),
     flops=per_element(8),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
 )
 
 rms_adaln = Samples(
@@ -276,5 +276,5 @@ rms_adaln = Samples(
     _accuracy(lambda given: NormTerms(given.x, given.scale, given.eps, 1.0), "scale", "shift"),
     invalid=_invalid(kitchen.rms_adaln, "scale", "shift"),
     flops=per_element(6),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
 )

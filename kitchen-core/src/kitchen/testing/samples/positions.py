@@ -13,7 +13,7 @@ import kitchen
 from kitchen.ops.positions import inverse_frequencies
 from kitchen.testing.accuracy import Accuracy, Arguments, rounded
 from kitchen.testing.sample import FLOATS, Input, Invalid, Sample, Tokens
-from kitchen.testing.samples import DIGESTS
+from kitchen.testing.samples import digests_of
 from kitchen.testing.samples.activation import per_element
 from kitchen.testing.suite import Samples
 
@@ -112,7 +112,7 @@ rotary_tables = Samples(
         _bad_tables("mask", TypeError, "`positions` is bool, but must be int32", positions=_MASK),
     ],
     flops=per_element(5),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
 )
 
 
@@ -163,5 +163,5 @@ varlen_positions = Samples(
         ),
     ],
     flops=lambda call: 0,
-    digests=DIGESTS,
+    digests=digests_of(__name__),
 )

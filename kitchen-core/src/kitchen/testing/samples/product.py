@@ -16,7 +16,7 @@ from kitchen.dispatch.op import ops
 from kitchen.ops.product import PARTS
 from kitchen.testing.accuracy import Accuracy, Arguments, Marks
 from kitchen.testing.sample import Axis, Channels, Equivalent, Input, Invalid, Sample, Tokens
-from kitchen.testing.samples import DIGESTS
+from kitchen.testing.samples import digests_of
 from kitchen.testing.suite import Samples
 
 #: In ulps of the sum of the terms' sizes. It admits any order of fp32 sums, one long chain
@@ -210,7 +210,7 @@ linear = Samples(
         _refused("out_dtype", TypeError, "`out_dtype` is int32", out_dtype=torch.int32),
     ],
     flops=_flops("x"),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
     row_major=True,
 )
 
@@ -314,7 +314,7 @@ gemm = Samples(
     Accuracy(SUM_ULPS, SUM_ULPS, terms=_gemm_terms, gradient_terms=_gemm_gradient_terms),
     invalid=_invalid(kitchen.gemm, _FP32),
     flops=_flops("a"),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
     row_major=True,
     unused=_unused_c,
 )
@@ -324,6 +324,6 @@ det_gemm = Samples(
     Accuracy(0, SUM_ULPS, gradient_terms=_gemm_gradient_terms, exact=_tree),
     invalid=_invalid(kitchen.det_gemm, _BF16),
     flops=_flops("a"),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
     row_major=True,
 )

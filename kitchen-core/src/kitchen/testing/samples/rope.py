@@ -16,7 +16,7 @@ from kitchen.dispatch.op import ops
 from kitchen.ops.rope import rope_op, rope_table_backward_op, rotary_op
 from kitchen.testing.accuracy import Accuracy, Arguments, rounded, ulp
 from kitchen.testing.sample import Axis, Channels, Input, Invalid, Packed, Sample, Tokens
-from kitchen.testing.samples import DIGESTS
+from kitchen.testing.samples import digests_of
 from kitchen.testing.samples.norm import BACKWARD_ULPS, FORWARD_ULPS, NormTerms
 from kitchen.testing.suite import Samples
 
@@ -276,7 +276,7 @@ rope = Samples(
     ),
     invalid=_invalid_tables(_sample(_PARTIAL, kitchen.apply_rope)),
     flops=_flops(3),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
 )
 
 _RMS = _sample(_PARTIAL, kitchen.rms_rope_split_half)
@@ -307,7 +307,7 @@ rms_rope = Samples(
         _refused(_RMS, "long_rot_dim", ValueError, "`rot_dim` is 66, but must be", rot_dim=66),
     ],
     flops=_flops(7),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
 )
 
 _ROTARY = _sample(_PARTIAL, kitchen.rotary)
@@ -337,7 +337,7 @@ rotary = Samples(
         _refused(_ROTARY, "tokens", ValueError, "leading axes of `k`", k=Input((1, 3, 2, 64))),
     ],
     flops=_flops(3),
-    digests=DIGESTS,
+    digests=digests_of(__name__),
 )
 
 rope_ = _in_place(rope)

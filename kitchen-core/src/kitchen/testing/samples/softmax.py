@@ -12,7 +12,7 @@ import kitchen
 from kitchen.dispatch.op import ops
 from kitchen.testing.accuracy import Accuracy, Arguments, Marks, Terms, finite, rounding
 from kitchen.testing.sample import Axis, Channels, Equivalent, Input, Invalid, Sample, Tokens
-from kitchen.testing.samples import DIGESTS
+from kitchen.testing.samples import digests_of
 from kitchen.testing.suite import Samples
 
 _HEADS = (Tokens("batch", 2), Tokens("heads", 3))
@@ -105,6 +105,6 @@ causal_softmax = Samples(
         ),
     ],
     flops=lambda call: 5 * call["scores"].numel,
-    digests=DIGESTS,
+    digests=digests_of(__name__),
     unused=_unused,
 )

@@ -14,7 +14,7 @@ from torch import Tensor
 import kitchen
 from kitchen.testing.accuracy import Accuracy, Arguments, Marks, Terms, finite, rounding, scattered
 from kitchen.testing.sample import Axis, Channels, Equivalent, Input, Invalid, Sample, Tokens
-from kitchen.testing.samples import DIGESTS
+from kitchen.testing.samples import digests_of
 from kitchen.testing.samples.product import (
     HALVES,
     SUM_ULPS,
@@ -108,7 +108,7 @@ embedding = Samples(
     Accuracy(0, SUM_ULPS, gradient_terms=_embedding_gradient_terms),
     invalid=_invalid_embeddings(),
     flops=lambda call: 0,
-    digests=DIGESTS,
+    digests=digests_of(__name__),
     row_major=True,
     unused=_embedding_unused,
 )
@@ -265,7 +265,7 @@ logp = Samples(
         *_invalid_targets(_refused_logp),
     ],
     flops=lambda call: 4 * call["logits"].numel,
-    digests=DIGESTS,
+    digests=digests_of(__name__),
     row_major=True,
     unused=_ignored("logits"),
 )
@@ -343,7 +343,7 @@ linear_logp = Samples(
         *_invalid_targets(_refused),
     ],
     flops=lambda call: 2 * call["targets"].numel * call["weight"].numel,
-    digests=DIGESTS,
+    digests=digests_of(__name__),
     row_major=True,
     unused=_ignored("hidden"),
 )
