@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kitchen import nn
+from kitchen import nn, quant
 from kitchen._version import __version__
 from kitchen.dispatch import registry as _registry
 from kitchen.dispatch.explain import explain
@@ -89,6 +89,7 @@ __all__ = [
     "nn",
     "patch",
     "prefix_shared_attention",
+    "quant",
     "rms_adaln",
     "rms_norm",
     "rms_rope",
