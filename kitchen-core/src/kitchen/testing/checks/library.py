@@ -10,10 +10,10 @@ from kitchen.dispatch import modes
 from kitchen.dispatch.tracing import trace
 from kitchen.testing.case import Case
 from kitchen.testing.checks.trial import Finding, Material, Trial, each
-from kitchen.testing.memory import FINITE, Memory
+from kitchen.testing.memory import FINITE, Memory, is_real
 from kitchen.testing.subject import Subject
 
-_TESTS = ("test_schema", "test_faketensor", "test_aot_dispatch_dynamic")
+_TESTS = ("test_faketensor", "test_aot_dispatch_dynamic")
 # PyTorch's test of the autograd registration refuses any other device. That registration is the
 # core's, and the same for all.
 _AUTOGRAD_DEVICES = ("cpu", "cuda", "xpu")
@@ -27,6 +27,10 @@ def _opcheck(case: Case, subject: Subject) -> Finding:
     ordered = [tensors.get(problem.names.get(p.name, "")) for p in op.signature.tensors]
     arguments = (*ordered, *problem.call.scalars, modes.state.mode)
     tests = _TESTS + ("test_autograd_registration",) * (subject.device.type in _AUTOGRAD_DEVICES)
+    # The test of the schema does arithmetic on the inputs, which fp8 lacks. The checks `inputs` and
+    # `layout` look for the same faults: a write to an input, and a result that shares its memory.
+    if all(is_real(t.dtype) or not t.is_floating_point() for t in tensors.values()):
+        tests = ("test_schema", *tests)
     with torch.enable_grad(), trace() as records:
         torch.library.opcheck(op.torch_op, arguments, test_utils=tests)
     return Finding(records)
