@@ -33,6 +33,11 @@ def near(value: float) -> Input:
     return Input((), torch.float32, mean=value, spread=value / 8)
 
 
+def finite_codes(*shape: int | Axis) -> Input:
+    """Return e4m3 without NaN. A varied sample needs that: opcheck takes NaN for a mismatch."""
+    return Input(shape, E4M3, spread=140.0)
+
+
 def _edges(dtype: torch.dtype) -> Input:
     """Return each number of a format, each tie, and what lies beyond, with both signs."""
     numbers = torch.arange(128, dtype=torch.uint8, device="cpu").view(dtype).tolist()
@@ -95,7 +100,8 @@ def _dequantize(
     dtype: torch.dtype,
     **flags: Any,
 ) -> Sample:
-    arguments = {"x": Input(shape, codes, below=256), "scale": scale, "output_type": dtype}
+    x = finite_codes(*shape) if flags.get("varied") else Input(shape, codes, below=256)
+    arguments = {"x": x, "scale": scale, "output_type": dtype}
     return Sample(name, quant.dequantize_per_tensor_fp8, arguments, dtypes=FP32, **flags)
 
 

@@ -14,7 +14,7 @@ from kitchen.testing.accuracy import Accuracy, Arguments
 from kitchen.testing.sample import Channels, Input, Invalid, Sample
 from kitchen.testing.samples import digests_of
 from kitchen.testing.samples.blocks import in_pieces, scales
-from kitchen.testing.samples.fp8 import BF16, E4M3, EXACT, FP32
+from kitchen.testing.samples.fp8 import BF16, E4M3, EXACT, FP32, finite_codes
 from kitchen.testing.samples.product import SUM_ULPS
 from kitchen.testing.suite import Samples
 
@@ -85,8 +85,9 @@ def _dequantize(
     flat: bool = False,
     **flags: Any,
 ) -> Sample:
+    any_codes = Input((rows, width), E4M3, below=256)
     arguments = {
-        "qx": Input((rows, width), E4M3, below=256),
+        "qx": finite_codes(rows, width) if exponents is _USUAL_SCALE else any_codes,
         "block_scales": scales(rows, width // 32, stored_as, exponents, flat=flat),
         "output_type": dtype,
     }
@@ -95,7 +96,9 @@ def _dequantize(
 
 dequantize = Samples(
     [
-        _dequantize("small", 3, 160, torch.bfloat16, required=True, varied=True),
+        _dequantize(
+            "small", 3, 160, torch.bfloat16, exponents=_USUAL_SCALE, required=True, varied=True
+        ),
         _dequantize("tall", 131, 224, torch.float32, required=True),
         _dequantize("flat", 33, 96, torch.float16, exponents=range(105, 140), flat=True),
         _dequantize("bytes", 2, 2144, torch.bfloat16, stored_as=torch.uint8),
@@ -138,8 +141,8 @@ def _terms(given: Arguments) -> Tensor:
 
 def _operands(rows: int, columns: int, depth: int, **more: Any) -> dict[str, Any]:
     return {
-        "a": Input((rows, depth), E4M3, spread=140.0),
-        "b": Input((columns, depth), E4M3, spread=140.0),
+        "a": finite_codes(rows, depth),
+        "b": finite_codes(columns, depth),
         "block_scale_a": scales(rows, depth // 32, _E8M0, _USUAL_SCALE),
         "block_scale_b": scales(columns, depth // 32, _E8M0, _USUAL_SCALE),
         **more,

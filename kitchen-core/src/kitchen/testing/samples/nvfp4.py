@@ -88,10 +88,11 @@ def _dequantize(
     hi_first: bool = True,
     **flags: Any,
 ) -> Sample:
+    codes = _FINITE_SCALE if flags.get("varied") else _ANY_SCALE
     arguments = {
         "qx": _codes(rows, width),
         "per_tensor_scale": scale,
-        "block_scales": scales(rows, width // 16, stored_as, _ANY_SCALE, flat=flat),
+        "block_scales": scales(rows, width // 16, stored_as, codes, flat=flat),
         "output_type": dtype,
         "hi_first": hi_first,
     }
