@@ -11,7 +11,15 @@ from kitchen.dispatch.registry import backends
 from kitchen.dispatch.selection import NoKernelError
 from kitchen.dispatch.tracing import trace
 from kitchen.ops.activation import add, geglu, gelu, silu, swiglu
-from kitchen.ops.attention import attention, attention_varlen, prefix_shared_attention
+from kitchen.ops.attention import (
+    attention,
+    attention_varlen,
+    decode_attention,
+    int8_attention,
+    paged_attention,
+    prefix_shared_attention,
+)
+from kitchen.ops.cache import store_kv_
 from kitchen.ops.norm import adaln, add_layer_norm, add_rms_norm, layer_norm, rms_adaln, rms_norm
 from kitchen.ops.positions import rotary_tables, varlen_positions
 from kitchen.ops.product import det_gemm, gemm, linear
@@ -75,6 +83,7 @@ __all__ = [
     "attention_varlen",
     "backends",
     "causal_softmax",
+    "decode_attention",
     "det_gemm",
     "deterministic",
     "embedding",
@@ -82,11 +91,13 @@ __all__ = [
     "geglu",
     "gelu",
     "gemm",
+    "int8_attention",
     "layer_norm",
     "linear",
     "linear_logp",
     "logp",
     "nn",
+    "paged_attention",
     "patch",
     "prefix_shared_attention",
     "quant",
@@ -104,6 +115,7 @@ __all__ = [
     "rotary_",
     "rotary_tables",
     "silu",
+    "store_kv_",
     "swiglu",
     "trace",
     "unpatch",

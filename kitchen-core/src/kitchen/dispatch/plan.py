@@ -138,9 +138,8 @@ def bind(call: Call, candidate: Candidate, allocate: Allocator | None = None) ->
             _name_kernel(error, call, candidate)
             raise
         runner = _allocating(call, candidate, launch, allocate)
-    if check_writes is not None:
-        runner = _in_place(call, runner, check_writes)
-    return runner if op.check_values is None else _checked(call, runner)
+    runner = _checked(call, runner)
+    return runner if check_writes is None else _in_place(call, runner, check_writes)
 
 
 def _allocating(call: Call, candidate: Candidate, launch: Runner, allocate: Allocator) -> Runner:

@@ -161,7 +161,7 @@ def _unused(base: Case, samples: Samples) -> Iterator[Case]:
         return value.masked_fill(marked[key], math.nan) if key in marked else value
 
     values = {name: spoiled(key, problem.values[name]) for key, name in problem.names.items()}
-    numbers = [number for number, meta in enumerate(problem.call.outputs) if meta]
+    numbers = [n for n, meta in enumerate(problem.call.outputs or problem.results) if meta]
     upstream = [
         None if grad is None else spoiled(number, grad)
         for number, grad in zip(numbers, problem.upstream, strict=True)

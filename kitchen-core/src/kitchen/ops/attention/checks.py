@@ -26,10 +26,10 @@ from kitchen.ops.checks import (
 from kitchen.ops.precision import compute_dtype
 
 _Meta = TensorMeta | None
-_Results = tuple[TensorMeta, _Meta]
+Results = tuple[TensorMeta, _Meta]
 
 
-def _check_keys(
+def check_keys(
     q: TensorMeta, heads: int, names: tuple[str, str], k: TensorMeta, v: TensorMeta, axis: int
 ) -> None:
     """Check keys and values, with their heads on `axis`, against `heads` heads of queries."""
@@ -48,14 +48,19 @@ def _check_keys(
     check_shape(names[1], v, needed, f"like `{names[0]}` but for the head size")
 
 
-def _check_batch(name: str, meta: TensorMeta, q: TensorMeta) -> None:
+def check_batch(name: str, meta: TensorMeta, q: TensorMeta) -> None:
     if meta.shape[0] != q.shape[0]:
         raise ValueError(
             f"`{name}` has shape {list(meta.shape)}, but must be [{q.shape[0]}, ...] like `q`"
         )
 
 
-def _results(
+def check_bound(name: str, longest: int | None) -> None:
+    if type(longest) is int and longest < 0:
+        raise ValueError(f"`{name}` is {longest}, but must be at least 0")
+
+
+def check_options(
     q: TensorMeta,
     v: TensorMeta,
     causal: bool,
@@ -64,7 +69,8 @@ def _results(
     softcap: float | None,
     out_dtype: torch.dtype | None,
     return_lse: bool,
-) -> _Results:
+) -> Results:
+    """Check the options that every form takes, and describe the results."""
     if scale is not None:
         check_factor("scale", scale)
     if softcap is not None:
@@ -88,12 +94,12 @@ def attention(
     key_padding_mask: _Meta,
     attn_mask: _Meta,
     *options: Any,
-) -> _Results:
+) -> Results:
     check_float("q", q)
     check_axes("q", q, "batch", "heads", "queries", "head size")
     check_axes("k", k, "batch", "heads", "keys", "head size")
-    _check_batch("k", k, q)
-    _check_keys(q, q.shape[1], ("k", "v"), k, v, axis=1)
+    check_batch("k", k, q)
+    check_keys(q, q.shape[1], ("k", "v"), k, v, axis=1)
     if key_padding_mask is not None:
         if key_padding_mask.dtype != torch.bool:
             came = dtype_name(key_padding_mask.dtype)
@@ -105,7 +111,7 @@ def attention(
             came = dtype_name(attn_mask.dtype)
             raise TypeError(f"`attn_mask` is {came}, but must be bool or a float")
         check_broadcasts("attn_mask", attn_mask.shape, "q @ k.mT", (*q.shape[:3], k.shape[2]))
-    return _results(q, v, *options)
+    return check_options(q, v, *options)
 
 
 def attention_varlen(
@@ -117,18 +123,17 @@ def attention_varlen(
     max_q_len: int | None,
     max_kv_len: int | None,
     *options: Any,
-) -> _Results:
+) -> Results:
     check_float("q", q)
     check_axes("q", q, "tokens", "heads", "head size")
     check_axes("k", k, "tokens", "heads", "head size")
-    _check_keys(q, q.shape[1], ("k", "v"), k, v, axis=1)
+    check_keys(q, q.shape[1], ("k", "v"), k, v, axis=1)
     check_offsets("cu_q_lens", cu_q_lens)
     check_index("cu_kv_lens", cu_kv_lens)
     check_shape("cu_kv_lens", cu_kv_lens, cu_q_lens.shape, "like `cu_q_lens`")
-    for name, longest in (("max_q_len", max_q_len), ("max_kv_len", max_kv_len)):
-        if type(longest) is int and longest < 0:
-            raise ValueError(f"`{name}` is {longest}, but must be at least 0")
-    return _results(q, v, *options)
+    check_bound("max_q_len", max_q_len)
+    check_bound("max_kv_len", max_kv_len)
+    return check_options(q, v, *options)
 
 
 def check_lengths(
@@ -142,27 +147,31 @@ def check_lengths(
     *options: Any,
 ) -> None:
     """Check the data of the offsets of `attention_varlen`."""
-    sides = (("q", "q", q, cu_q_lens, max_q_len), ("kv", "k", k, cu_kv_lens, max_kv_len))
-    for side, name, tokens, cumulative, longest in sides:
-        lengths = sequence_lengths(
-            f"cu_{side}_lens", cumulative, len(tokens), f"the tokens of `{name}`"
-        )
-        for index, length in enumerate(lengths):
-            if longest is not None and length > longest:
-                raise ValueError(
-                    f"`max_{side}_len` is {longest}, but must be at least {length}, the length"
-                    f" of sequence {index}"
-                )
+    check_packing("q", "q", q, cu_q_lens, max_q_len)
+    check_packing("kv", "k", k, cu_kv_lens, max_kv_len)
+
+
+def check_packing(
+    side: str, name: str, tokens: Tensor, offsets: Tensor, longest: int | None
+) -> None:
+    """Check the data of `cu_{side}_lens` against the tensor `name` and `max_{side}_len`."""
+    lengths = sequence_lengths(f"cu_{side}_lens", offsets, len(tokens), f"the tokens of `{name}`")
+    for index, length in enumerate(lengths):
+        if longest is not None and length > longest:
+            raise ValueError(
+                f"`max_{side}_len` is {longest}, but must be at least {length}, the length"
+                f" of sequence {index}"
+            )
 
 
 def prefix_shared_attention(
     q: TensorMeta, k_prefix: TensorMeta, v_prefix: TensorMeta, k: _Meta, v: _Meta, *options: Any
-) -> _Results:
+) -> Results:
     check_float("q", q)
     check_axes("q", q, "batch", "responses", "heads", "queries", "head size")
     check_axes("k_prefix", k_prefix, "batch", "heads", "keys", "head size")
-    _check_batch("k_prefix", k_prefix, q)
-    _check_keys(q, q.shape[2], ("k_prefix", "v_prefix"), k_prefix, v_prefix, axis=1)
+    check_batch("k_prefix", k_prefix, q)
+    check_keys(q, q.shape[2], ("k_prefix", "v_prefix"), k_prefix, v_prefix, axis=1)
     if (k is None) != (v is None):
         absent, given = ("k", "v") if k is None else ("v", "k")
         raise ValueError(f"`{absent}` is None, but is needed with `{given}`")
@@ -172,10 +181,10 @@ def prefix_shared_attention(
             check_same_dtype(name, meta, "q", q)
             needed = (*q.shape[:2], prefix.shape[1], k.shape[3], prefix.shape[3])
             check_shape(name, meta, needed, f"to fit `q` and `{name}_prefix`")
-    return _results(q, v_prefix, *options)
+    return check_options(q, v_prefix, *options)
 
 
-def _check_kept(results: _Results, *tensors: _Meta) -> None:
+def _check_kept(results: Results, *tensors: _Meta) -> None:
     """Check `grad`, `grad_lse`, `out` and `lse` against the results of the forward op."""
     for name, meta, like in zip(
         ("grad", "grad_lse", "out", "lse"), tensors, results * 2, strict=True

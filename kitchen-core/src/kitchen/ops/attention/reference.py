@@ -36,12 +36,21 @@ def _selected_product(weights: Tensor, visible: Tensor, values: Tensor) -> Tenso
     return result
 
 
-def _for_each_query_head(tensor: Tensor, q: Tensor) -> Tensor:
+def for_each_query_head(tensor: Tensor, q: Tensor) -> Tensor:
     return widen(tensor).repeat_interleave(q.shape[1] // max(tensor.shape[1], 1), dim=1)
 
 
-def _scale(q: Tensor, scale: float | None) -> float:
+def score_scale(q: Tensor, scale: float | None) -> float:
     return 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
+
+
+def masked(scores: Tensor, visible: Tensor, attn_mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Apply a mask. Return the scores, with minus infinity where hidden, and which are visible."""
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        visible = visible & attn_mask
+    elif attn_mask is not None:
+        visible, scores = visible & ~attn_mask.isneginf(), scores + attn_mask.to(scores.dtype)
+    return scores.where(visible, -math.inf), visible
 
 
 def _scores(
@@ -55,7 +64,7 @@ def _scores(
     softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor | float]:
     """Return the scores, which of them are visible, and the slope of the soft cap."""
-    scores = widen(q) @ _for_each_query_head(k, q).mT * _scale(q, scale)
+    scores = widen(q) @ for_each_query_head(k, q).mT * score_scale(q, scale)
     slope: Tensor | float = 1.0
     if softcap is not None:
         capped = torch.tanh(scores / softcap)
@@ -63,11 +72,21 @@ def _scores(
     kept = k.new_ones(1, k.shape[2], dtype=torch.bool)
     kept = kept if key_padding_mask is None else key_padding_mask
     visible = visible_keys(q.shape[2], kept[:, None, None], causal, window).expand(scores.shape)
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        visible = visible & attn_mask
-    elif attn_mask is not None:
-        visible, scores = visible & ~attn_mask.isneginf(), scores + attn_mask.to(scores.dtype)
-    return scores.where(visible, -math.inf), visible, slope
+    return *masked(scores, visible, attn_mask), slope
+
+
+def weighted_values(
+    scores: Tensor, visible: Tensor, values: Tensor, return_lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Return `softmax(scores) @ values` and the LSE, from what `masked` gives."""
+    empty = scores.isneginf().all(-1, keepdim=True)
+    scores = scores.masked_fill(empty, 0)
+    out = _selected_product(scores.softmax(-1), visible & ~empty, values)
+    if not return_lse:
+        return out, None
+    # An infinite score makes every weight NaN, and the backward pass learns that from the LSE.
+    lse = scores.logsumexp(-1)
+    return out, lse.masked_fill(lse.isposinf(), math.nan).masked_fill(empty.squeeze(-1), -math.inf)
 
 
 def attention(
@@ -84,14 +103,7 @@ def attention(
     return_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
     scores, visible, _ = _scores(q, k, key_padding_mask, attn_mask, causal, scale, window, softcap)
-    empty = scores.isneginf().all(-1, keepdim=True)
-    scores = scores.masked_fill(empty, 0)
-    out = _selected_product(scores.softmax(-1), visible & ~empty, _for_each_query_head(v, q))
-    lse = None
-    if return_lse:
-        # An infinite score makes every weight NaN, and the backward pass learns that from the LSE.
-        lse = scores.logsumexp(-1)
-        lse = lse.masked_fill(lse.isposinf(), math.nan).masked_fill(empty.squeeze(-1), -math.inf)
+    out, lse = weighted_values(scores, visible, for_each_query_head(v, q), return_lse)
     return out.to(out_dtype or q.dtype), lse
 
 
@@ -124,14 +136,14 @@ def attention_backward(
         delta, used = delta - grad_lse, used | (grad_lse != 0)
     visible = visible & (used & ~lse.isneginf())[..., None]
     weights = (scores - lse[..., None]).exp()
-    of_scores = weights * (upstream @ _for_each_query_head(v, q).mT - delta[..., None])
-    of_products = of_scores * slope * _scale(q, scale)
+    of_scores = weights * (upstream @ for_each_query_head(v, q).mT - delta[..., None])
+    of_products = of_scores * slope * score_scale(q, scale)
 
     def for_each_key_head(weights: Tensor, values: Tensor) -> Tensor:
         sums = _selected_product(weights.mT, visible.mT, values)
         return sums.unflatten(1, (k.shape[1], q.shape[1] // max(k.shape[1], 1))).sum(2).to(k.dtype)
 
-    keys = _for_each_query_head(k, q)
+    keys = for_each_query_head(k, q)
     return (
         _selected_product(of_products, visible, keys).to(q.dtype) if want_q else None,
         for_each_key_head(of_products, widen(q)) if want_k else None,

@@ -23,7 +23,7 @@ _FP32, _BF16 = torch.float32, torch.bfloat16
 _BATCH = Tokens("batch", 2)
 _WIDTH, _VALUE_WIDTH = Channels("width", 16), Channels("value_width", 24)
 _FLAGS = ("dtypes", "required", "varied", "packed")
-_EVERY_OPTION: dict[str, Any] = {
+EVERY_OPTION: dict[str, Any] = {
     "causal": True,
     "window": 20,
     "softcap": 1.5,
@@ -32,7 +32,7 @@ _EVERY_OPTION: dict[str, Any] = {
 }
 
 
-def _parted(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def parted(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Part the options of the call from those of the sample."""
     options = {name: value for name, value in given.items() if name not in _FLAGS}
     return options, {name: value for name, value in given.items() if name in _FLAGS}
@@ -65,7 +65,7 @@ def _samples(
     )
 
 
-def _refuser(function: Callable[..., Any], **valid: Any) -> Callable[..., Invalid]:
+def refuser(function: Callable[..., Any], **valid: Any) -> Callable[..., Invalid]:
     def refused(
         name: str, error: type[Exception], message: str, *, reads_data: bool = False, **changes: Any
     ) -> Invalid:
@@ -74,7 +74,7 @@ def _refuser(function: Callable[..., Any], **valid: Any) -> Callable[..., Invali
     return refused
 
 
-def _invalid_options(refused: Callable[..., Invalid]) -> list[Invalid]:
+def invalid_options(refused: Callable[..., Invalid]) -> list[Invalid]:
     return [
         refused("integers", TypeError, "`q` is int32", q=Input((2, 8), torch.int32, below=9)),
         refused("q_axes", ValueError, "`q` has shape [2, 8], but must be [", q=Input((2, 8))),
@@ -102,7 +102,7 @@ def _attention(
     order: tuple[int, ...] | None = None,
     **given: Any,
 ) -> Sample:
-    options, flags = _parted(given)
+    options, flags = parted(given)
     arguments = {
         "q": Input((batch, heads[0], queries, width), spread=spread, order=order),
         "k": Input((batch, heads[1], keys, width), order=order),
@@ -169,11 +169,11 @@ def _attention_samples() -> list[Sample]:
         _padded("padded", 9, 131, *gaps, required=True),
         _padded("padded_prefill", 70, 70, range(5), range(65, 70), required=True, causal=True),
         _padded("padded_decode", 1, 131, *gaps, required=True, causal=True),
-        _padded("padded_window", 45, 131, *gaps[:3], **_EVERY_OPTION),
+        _padded("padded_window", 45, 131, *gaps[:3], **EVERY_OPTION),
         sample("window_decode", (2, 1), 1, 200, window=70, causal=True),
         sample("window_of_one", (2, 1), 9, 70, window=1, causal=True),
         sample("long_window", (2, 1), 9, 9, window=4096, causal=True),
-        sample("every_option", (4, 2), 9, 70, attn_mask=Input((9, 70)), **_EVERY_OPTION),
+        sample("every_option", (4, 2), 9, 70, attn_mask=Input((9, 70)), **EVERY_OPTION),
         sample("other_scale", (2, 1), 9, 9, scale=-0.11, causal=True),
         sample("narrowed", (2, 1), 9, 70, out_dtype=_BF16, dtypes=(_FP32, HALVES[0])),
         sample("hidden_queries", (2, 1), 9, 70, attn_mask=by_query, return_lse=True),
@@ -190,14 +190,14 @@ def _attention_samples() -> list[Sample]:
 
 def _invalid_attention() -> list[Invalid]:
     keys = Input((2, 2, 5, 8))
-    refused = _refuser(kitchen.attention, q=Input((2, 4, 3, 8)), k=keys, v=keys)
+    refused = refuser(kitchen.attention, q=Input((2, 4, 3, 8)), k=keys, v=keys)
 
     def mask(*shape: int, dtype: torch.dtype = torch.bool) -> Input:
         return Input(shape, dtype, below=2)
 
     padding = "`key_padding_mask`"
     return [
-        *_invalid_options(refused),
+        *invalid_options(refused),
         refused("batch", ValueError, "but must be [2, ...] like `q`", k=Input((1, 2, 5, 8))),
         refused("heads", ValueError, "`k` has 3 heads, but", k=Input((2, 3, 5, 8))),
         refused("head_size", ValueError, "`k` has the head size 4", k=Input((2, 2, 5, 4))),
@@ -216,7 +216,7 @@ attention = _samples(_attention_samples(), _invalid_attention(), lambda call: ca
 # attention_varlen
 
 
-def _offsets(*lengths: int, dtype: torch.dtype = torch.int32) -> Input:
+def offsets_of(*lengths: int, dtype: torch.dtype = torch.int32) -> Input:
     return Input((len(lengths) + 1,), dtype, values=[0, *itertools.accumulate(lengths)])
 
 
@@ -231,14 +231,14 @@ def _varlen(
     index_dtype: torch.dtype = torch.int32,
     **given: Any,
 ) -> Sample:
-    options, flags = _parted(given)
+    options, flags = parted(given)
     keys = queries if keys is None else keys
     arguments = {
         "q": Input((sum(queries), heads[0], width)),
         "k": Input((sum(keys), heads[1], width)),
         "v": Input((sum(keys), heads[1], value_width or width)),
-        "cu_q_lens": _offsets(*queries, dtype=index_dtype),
-        "cu_kv_lens": _offsets(*keys, dtype=index_dtype),
+        "cu_q_lens": offsets_of(*queries, dtype=index_dtype),
+        "cu_kv_lens": offsets_of(*keys, dtype=index_dtype),
         **options,
     }
     equivalents = attention_equivalents.OF_VARLEN
@@ -258,24 +258,27 @@ def _varlen_samples() -> list[Sample]:
         required("encoder", (2, 2), (7, 20), (77, 5), 19, 40),
         required("empty", (2, 1), (0, 3, 0, 4, 0), (0, 0, 5, 70, 2), return_lse=True),
         required("fp32_result", (2, 1), (4, 9), out_dtype=_FP32, dtypes=HALVES, causal=True),
-        sample("every_option", (4, 2), (30, 1, 5), (100, 70, 5), **_EVERY_OPTION),
+        sample("every_option", (4, 2), (30, 1, 5), (100, 70, 5), **EVERY_OPTION),
         sample("many_sequences", (1, 1), [1 + index % 3 for index in range(40)], causal=True),
         sample("no_keys", (2, 1), (2, 1), (0, 0), return_lse=True),
     ]
 
 
 def _invalid_varlen() -> list[Invalid]:
-    keys, offsets = Input((5, 2, 8)), {"cu_q_lens": _offsets(1, 2), "cu_kv_lens": _offsets(3, 2)}
-    refused = _refuser(kitchen.attention_varlen, q=Input((3, 4, 8)), k=keys, v=keys, **offsets)
+    keys, offsets = (
+        Input((5, 2, 8)),
+        {"cu_q_lens": offsets_of(1, 2), "cu_kv_lens": offsets_of(3, 2)},
+    )
+    refused = refuser(kitchen.attention_varlen, q=Input((3, 4, 8)), k=keys, v=keys, **offsets)
     wrong = functools.partial(refused, reads_data=True)
     return [
-        *_invalid_options(refused),
+        *invalid_options(refused),
         refused("heads", ValueError, "`k` has 3 heads, but", k=Input((5, 3, 8))),
         refused("offsets_dtype", TypeError, "`cu_q_lens` is fp32, but", cu_q_lens=Input((3,))),
-        refused("sequences", ValueError, "`cu_kv_lens` has shape [2]", cu_kv_lens=_offsets(5)),
+        refused("sequences", ValueError, "`cu_kv_lens` has shape [2]", cu_kv_lens=offsets_of(5)),
         refused("negative_bound", ValueError, "`max_q_len` is -1, but", max_q_len=-1),
-        wrong("too_far", ValueError, "`cu_kv_lens` runs from 0 to 6", cu_kv_lens=_offsets(3, 3)),
-        wrong("falling", ValueError, "`cu_q_lens` falls from 4 to 3", cu_q_lens=_offsets(4, -1)),
+        wrong("too_far", ValueError, "`cu_kv_lens` runs from 0 to 6", cu_kv_lens=offsets_of(3, 3)),
+        wrong("falling", ValueError, "`cu_q_lens` falls from 4 to 3", cu_q_lens=offsets_of(4, -1)),
         wrong("small_bound", ValueError, "`max_kv_len` is 2, but must be at least 3", max_kv_len=2),
     ]
 
@@ -303,7 +306,7 @@ def _shared(
     batch: _Size = 1,
     **given: Any,
 ) -> Sample:
-    options, flags = _parted(given)
+    options, flags = parted(given)
     responses, value_width = Tokens("responses", 3), value_width or width
     arguments = {
         "q": Input((batch, responses, heads[0], queries, width)),
@@ -332,16 +335,16 @@ def _shared_samples() -> list[Sample]:
         sample("causal_prefix", (2, 1), 9, 5, None, return_lse=True, causal=True),
         sample("into_the_prefix", (2, 1), 9, 70, 4, causal=True),
         sample("no_own_keys", (2, 1), 3, 9, 0),
-        sample("every_option", (4, 2), 25, 70, 25, **_EVERY_OPTION),
+        sample("every_option", (4, 2), 25, 70, 25, **EVERY_OPTION),
     ]
 
 
 def _invalid_shared() -> list[Invalid]:
     prefix, own = Input((2, 2, 5, 8)), Input((2, 3, 2, 4, 8))
     tensors = {"q": Input((2, 3, 4, 4, 8)), "k_prefix": prefix, "v_prefix": prefix}
-    refused = _refuser(kitchen.prefix_shared_attention, **tensors, k=own, v=own)
+    refused = refuser(kitchen.prefix_shared_attention, **tensors, k=own, v=own)
     return [
-        *_invalid_options(refused),
+        *invalid_options(refused),
         refused("heads", ValueError, "`k_prefix` has 3 heads", k_prefix=Input((2, 3, 5, 8))),
         refused("batch", ValueError, "must be [2, ...] like `q`", k_prefix=Input((1, 2, 5, 8))),
         refused("k_alone", ValueError, "`v` is None, but is needed with `k`", v=None),

@@ -1,4 +1,4 @@
-"""The error bounds of attention, and what its masks hide. All three forms share them."""
+"""The error bounds of attention, and what its masks hide. All forms share them."""
 
 from __future__ import annotations
 
@@ -11,6 +11,13 @@ from torch import Tensor
 
 from kitchen.ops.attention.reference import visible_keys
 from kitchen.testing.accuracy import Accuracy, Arguments, Marks, Terms, finite, rounding, scattered
+
+
+def slots_of(block_table: Tensor, kv_lengths: Tensor, block_size: int) -> Tensor:
+    """Return the slot of each key in a paged cache, one sequence after another."""
+    positions = torch.arange(block_table.shape[1] * block_size, device=block_table.device)
+    slots = block_table.long()[:, positions // block_size] * block_size + positions % block_size
+    return slots[positions < kv_lengths[:, None]]
 
 
 class _Padded:
@@ -69,10 +76,13 @@ class _Packed(_Padded):
     def keys(self, name: str) -> Tensor:
         return self.padded(super().keys(name))
 
+    def offsets(self) -> tuple[list[int], list[int]]:
+        return self.given.cu_q_lens.tolist(), self.given.cu_kv_lens.tolist()
+
     def pairs(self) -> tuple[Tensor, Tensor]:
         given = self.given
-        kept, allowed = torch.zeros(2, len(given.q), len(given.k), dtype=torch.bool)
-        spans = (itertools.pairwise(cu.tolist()) for cu in (given.cu_q_lens, given.cu_kv_lens))
+        kept, allowed = torch.zeros(2, len(given.q), self.k.shape[2], dtype=torch.bool)
+        spans = map(itertools.pairwise, self.offsets())
         for queries, keys in zip(*spans, strict=True):
             block = slice(*queries), slice(*keys)
             kept[block] = True
@@ -82,6 +92,39 @@ class _Packed(_Padded):
 
     def for_keys(self, name: str, repeated: Tensor) -> dict[str, Tensor]:
         return {name: self.for_queries(super().for_keys(name, repeated)[name])}
+
+
+class _Paged(_Packed):
+    """The keys of `paged_attention` are gathered from their slots, and packed."""
+
+    def __init__(self, given: Arguments) -> None:
+        self._slots = slots_of(given.block_table, given.kv_lengths, given.k_cache.shape[1])
+        super().__init__(given)
+
+    def keys(self, name: str) -> Tensor:
+        return self.padded(getattr(self.given, f"{name}_cache").flatten(0, 1)[self._slots])
+
+    def offsets(self) -> tuple[list[int], list[int]]:
+        keys, queries = [0, *self.given.kv_lengths.cumsum(0).tolist()], self.given.cu_q_lens
+        return list(range(len(keys))) if queries is None else queries.tolist(), keys
+
+    def for_keys(self, name: str, repeated: Tensor) -> dict[str, Tensor]:
+        packed, pages = super().for_keys(name, repeated)[name], self.given.k_cache.shape[:2]
+        sums = packed.new_zeros(pages.numel(), *packed.shape[1:]).index_add(0, self._slots, packed)
+        return {f"{name}_cache": sums.unflatten(0, pages)}
+
+
+class _Decoded(_Padded):
+    """The keys of `decode_attention` end at each sequence's length."""
+
+    def pairs(self) -> tuple[Tensor, Tensor]:
+        given, (queries, keys) = self.given, (self.q.shape[2], self.k.shape[2])
+        kept, allowed = torch.zeros(2, len(given.q), 1, queries, keys, dtype=torch.bool)
+        for batch, length in enumerate(given.kv_lengths.tolist()):
+            kept[batch, ..., :length] = True
+            own = torch.ones(1, length, dtype=torch.bool)
+            allowed[batch, ..., :length] = visible_keys(queries, own, given.causal, given.window)
+        return kept, allowed
 
 
 class _Shared(_Padded):
@@ -105,11 +148,17 @@ class _Shared(_Padded):
 
 
 def _form(given: Arguments) -> _Padded:
-    forms = {"attention": _Padded, "attention_varlen": _Packed, "prefix_shared_attention": _Shared}
+    forms = {
+        "attention": _Padded,
+        "attention_varlen": _Packed,
+        "prefix_shared_attention": _Shared,
+        "paged_attention": _Paged,
+        "decode_attention": _Decoded,
+    }
     return forms[given.call.op.name](given)
 
 
-class _Terms:
+class AttentionTerms:
     """The terms of a call, and the slack for what matrix units need in fp16 and bf16.
 
     They take the weights, the upstream gradient and the gradient of the scores in the dtype of q.
@@ -201,7 +250,7 @@ def unused(given: Arguments) -> Marks:
     return marks
 
 
-def _spreads(given: Arguments) -> Marks:
+def spreads(given: Arguments) -> Marks:
     """Mark what turns NaN if the pairs that `causal` or `attn_mask` hides get a weight of zero.
 
     Padded keys, queries that `causal` and padding leave without a key, and for gradients those
@@ -235,10 +284,10 @@ def _spreads(given: Arguments) -> Marks:
 ACCURACY = Accuracy(
     forward=4,
     backward=4,
-    terms=lambda given: _Terms(given).results(),
-    gradient_terms=lambda given, *grads: _Terms(given).gradients(),
+    terms=lambda given: AttentionTerms(given).results(),
+    gradient_terms=lambda given, *grads: AttentionTerms(given).gradients(),
     floor=2.0**-116,
     nan_for_infinity=True,
     selects=True,
-    spreads=_spreads,
+    spreads=spreads,
 )

@@ -16,6 +16,7 @@ from torch import Tensor
 import kitchen
 from kitchen.testing.oracle import listed
 from kitchen.testing.sample import Equivalent
+from kitchen.testing.samples.attention_accuracy import slots_of
 
 _Results = list[Tensor]
 # Padding on the left moves every edge of a block of 64, and the rest moves some.
@@ -146,3 +147,36 @@ def _on_joined_keys(q: Tensor, k_prefix: Tensor, v_prefix: Tensor, **options: An
 
 
 OF_PREFIX = [Equivalent("as_attention", _on_joined_keys, ("q", "k", "v"))]
+
+
+# paged_attention and decode_attention
+
+
+def _on_gathered_keys(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    kv_lengths: Tensor,
+    cu_q_lens: Tensor | None = None,
+    **options: Any,
+) -> _Results:
+    table, lengths = block_table.cpu(), kv_lengths.cpu()
+    slots = slots_of(table, lengths, k_cache.shape[1])
+    k, v = (cache.cpu().flatten(0, 1)[slots].to(q.device) for cache in (k_cache, v_cache))
+    cu_q_lens = torch.arange(len(q) + 1) if cu_q_lens is None else cu_q_lens
+    cu_kv_lens = torch.tensor([0, *lengths.cumsum(0).tolist()])
+    return _each_sequence(False, q, k, v, cu_q_lens, cu_kv_lens, **options)
+
+
+def _on_cut_keys(q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor, **options: Any) -> _Results:
+    sequences = zip(q.split(1), k.split(1), v.split(1), kv_lengths.tolist(), strict=True)
+    parts = [
+        kitchen.attention(q, k[:, :, :length], v[:, :, :length], **options)
+        for q, k, v, length in sequences
+    ]
+    return _joined(parts, 0)
+
+
+OF_PAGED = [Equivalent("as_attention", _on_gathered_keys)]
+OF_DECODE = [Equivalent("as_attention", _on_cut_keys)]
