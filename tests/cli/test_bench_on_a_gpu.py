@@ -94,7 +94,7 @@ def gpu(monkeypatch):
 
 def report_of(gpu, name, **changes):
     row = ROWS[name]
-    small = tuple(map(min, row.shape, (2, 6, 4, 16)[-len(row.shape) :]))
+    small = row.shrunk((2, 6, 4, 16))
     with gpu:
         return benchmark.run([dataclasses.replace(row, shape=small, **changes)], BRIEF)
 

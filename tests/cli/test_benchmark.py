@@ -23,8 +23,7 @@ TIMED = [row for row in TIMED if row.target != benchmark.targets.DEFAULT_MODE]
 
 def small(row):
     """Shrink a row, and keep its axes of different sizes so that a mix-up shows."""
-    sizes = (1, 5, 3, 16)[-len(row.shape) :]
-    return dataclasses.replace(row, shape=tuple(map(min, row.shape, sizes)))
+    return dataclasses.replace(row, shape=row.shrunk((1, 5, 3, 16)))
 
 
 def named(name, **changes):

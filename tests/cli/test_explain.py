@@ -72,6 +72,22 @@ def test_scalars_reach_the_op(command, add_backend, op, words, scalars):
     assert seen[0] == scalars
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "kitchen.quant.int8_linear bf16[4,512] int8[8,256] fp32[] input_act=swiglu convrot=true",
+        "quant.quantize_per_tensor_fp8 bf16[4,16] fp32[] float8_e5m2",
+        "dequantize_nvfp4 uint8[4,8] fp32[] float8_e4m3fn[128,4]",
+        "convrot_w4a4_linear bf16[4,256] int8[8,128] fp32[8] linear_dtype=int8",
+        "quantize_int8_tensorwise bf16[4,16] recalculate",
+    ],
+)
+def test_quantized_calls(command, line):
+    outcome = command("explain", *line.split())
+    assert outcome.code == 0
+    assert all(word in outcome.out for word in line.split() if word.endswith("]"))
+
+
 def test_the_notation_describes_a_tensor_as_pytorch_does():
     tensor = torch.empty(6, 4, dtype=torch.float16).T[1:]
     (meta, scalar), _ = notation.parse(["fp16[3, 6]:1,4+1", "int64[]"], {}, torch.device("cpu"))

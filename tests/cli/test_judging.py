@@ -46,6 +46,10 @@ from kitchen.testing.benchmark.timing import SAMPLE_SECONDS, Recorder, interleav
         (targets.LINEAR_LOGP_MEMORY, {"unfused": 9.9}, "missed"),
         (targets.MODEL, {"fp32": 1.09}, "missed"),
         (targets.DECODING, {"fp32": 1.49, "stock": 9}, "missed"),
+        (targets.CONVERSION, {"comfy": 5.1, "copy": 0.1}, "met"),
+        (targets.CONVERSION, {"copy": 0.78}, "met"),
+        (targets.CONVERSION, {"comfy": 4.9, "copy": 0.76}, "missed"),
+        (targets.CONVERSION, {"copy": 0.76}, "not judged"),
         (targets.TINY, {"torch.add": 1 / 4.9}, "met"),
         (targets.TINY, {"torch.add": 1 / 5.1}, "missed"),
         (targets.NEW_SHAPE, {"torch.add": 1 / 14.9}, "met"),
@@ -100,6 +104,15 @@ def test_contenders_take_turns_and_short_calls_are_batched():
 def test_cheap_rows_take_more_samples():
     samples = interleave({"a": lambda: 0.1}, lambda run, n: run() * n, rounds=2, seconds=0.95)
     assert len(samples["a"]) == 10
+
+
+@pytest.mark.parametrize(("seconds", "calls", "count"), [(4, 1, 1), (1, 3, 2), (0.1, 10, 9)])
+def test_a_slow_peer_gets_few_calls_and_takes_none_from_the_others(seconds, calls, count):
+    made = []
+    field = {"comfy": {"": lambda: made.append(1) or seconds}}
+    samples, figures = contest.race(lambda: 0.1, field, lambda run, n: run() * n, Settings())
+    assert (len(samples), len(made), figures["comfy"].samples) == (9, calls, count)
+    assert figures["comfy"].value == seconds
 
 
 def test_each_peer_counts_at_its_fastest_spelling():

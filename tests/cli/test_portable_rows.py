@@ -16,7 +16,7 @@ ROWS = {row.name: row for row in benchmark.rows() if row.target.portable}
 
 def measure(name, settings=BRIEF, **changes):
     row = ROWS[name]
-    small = tuple(map(min, row.shape, (2, 6, 4, 16)[-len(row.shape) :]))
+    small = row.shrunk((2, 6, 4, 16))
     (result,) = benchmark.run(
         [dataclasses.replace(row, **{"shape": small, **changes})], settings
     ).results

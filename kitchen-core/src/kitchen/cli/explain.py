@@ -49,7 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    name, backends = arguments.function, options.backends(arguments.backend)
+    name = arguments.function.removeprefix("kitchen.").removeprefix("quant.")
+    backends = options.backends(arguments.backend)
     if arguments.fallback and not backends:
         raise UsageError("--fallback needs --backend")
     op = options.op(name)

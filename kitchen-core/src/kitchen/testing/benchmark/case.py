@@ -14,13 +14,15 @@ from kitchen.dispatch import modes, registry
 from kitchen.dispatch.meta import TensorMeta, dtype_name
 from kitchen.dispatch.op import Op
 from kitchen.dispatch.tracing import Record, trace
-from kitchen.testing.benchmark.tensors import Tensors
+from kitchen.testing.benchmark.tensors import Shape, Tensors
 from kitchen.testing.benchmark.timing import Run
 
 Function = Callable[..., Any]
 
 # Peers round more often than Kitchen. This only catches one that computes something else.
 AGREEMENT = 0.05
+# A code differs wherever such a rounding crosses a step: for int8 from bf16, about one in ten.
+_MOST_DIFFERENT_CODES = 0.25
 _MOST_TWINS = 256
 
 
@@ -62,6 +64,7 @@ class Case:
 
     Attributes:
         function: Kitchen's public function.
+        shape: The shape that the arguments were made from.
         spellings: The same function in plain PyTorch, by name.
         translations: See `Workload`.
         twins: The arguments, and after `stream` the sets of equal ones that calls take in turn.
@@ -71,6 +74,7 @@ class Case:
         self,
         function: Function | Op,
         make: Tensors,
+        shape: Shape,
         arguments: Sequence[Any],
         options: Mapping[str, Any],
         gradients: Sequence[int | str],
@@ -80,6 +84,7 @@ class Case:
         self.op = registry.ops[modes.op_name(function)]
         self.function: Function = function.call if isinstance(function, Op) else function
         self.make = make
+        self.shape = shape
         self.arguments = arguments
         self.options = options
         self.spellings = spellings
@@ -120,12 +125,13 @@ class Case:
         with torch.autograd.graph.saved_tensors_hooks(self._note_saved, lambda tensor: tensor):
             return self.bind(self.function)
 
-    def stream(self, index: int, total: int) -> None:
-        """Copy one argument until there are `total` bytes of it, so that no cache holds them."""
-        tensor = self.arguments[index]
-        for _ in range(min(_MOST_TWINS, math.ceil(total / tensor.nbytes)) - 1):
-            twin = [*self.arguments[:index], tensor.clone(), *self.arguments[index + 1 :]]
-            self.twins.append(twin)
+    def stream(self, positions: Sequence[int], total: int) -> None:
+        """Copy some arguments until they have `total` bytes, so that no cache holds them."""
+        size = sum(self.arguments[position].nbytes for position in positions)
+        for _ in range(min(_MOST_TWINS, math.ceil(total / size)) - 1):
+            self.twins.append(
+                [a.clone() if index in positions else a for index, a in enumerate(self.arguments)]
+            )
 
     def widened(self) -> "Case":
         """Return the same work on fp32 copies of the tensors."""
@@ -194,14 +200,18 @@ class Case:
         if [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in expected]:
             return f"it gives {describe(found, {})}, but Kitchen {describe(expected, {})}"
         for theirs, ours in zip(found, expected, strict=True):
-            if not torch.equal(theirs, ours) and not close(theirs, ours):
+            if not close(theirs, ours):
                 return "its results differ from Kitchen's"
         return None
 
 
 def close(theirs: Tensor, ours: Tensor) -> bool:
     """Is a peer's result that of Kitchen, but for roundings?"""
-    if not ours.is_floating_point():
-        return False
+    if ours.element_size() == 1 and ours.dtype != torch.bool:
+        # Packed codes have no distance, so these are counted.
+        different = torch.count_nonzero(theirs.view(torch.uint8) != ours.view(torch.uint8))
+        return bool(different <= _MOST_DIFFERENT_CODES * ours.numel())
+    if (equal := torch.equal(theirs, ours)) or not ours.is_floating_point():
+        return equal
     difference = torch.linalg.vector_norm(theirs - ours, dtype=torch.float32)
     return bool(difference <= AGREEMENT * torch.linalg.vector_norm(ours, dtype=torch.float32))

@@ -16,6 +16,8 @@ Field = Mapping[str, Mapping[str, Run]]
 # A spelling that is this much slower than its peer's best in a short heat misses the final.
 _HEAT_MARGIN = 1.25
 _HEAT_ROUNDS = 3
+# No contender of an ordinary row gets more than this share of a long row's time.
+_PATIENCE = 1 / 3
 
 
 def _reason(error: Exception) -> str:
@@ -32,16 +34,17 @@ def enter(case: Case, peers: Iterable[Peer], result: Result) -> Field:
         except Exception as error:  # A peer's trouble never ends the run.
             result.notes[peer.name] = _reason(error)
             continue
+        compared = not (peer.yardstick or peer.unquantized)
         for spelling, set_up in entries.items():
             try:
                 run = set_up()
-                problem = None if peer.yardstick else case.disagreement(run, peer.widens)
+                problem = case.disagreement(run, peer.widens) if compared else None
                 disagreed |= problem is not None
             except Exception as error:
                 problem = _reason(error)
             if problem is None:
                 field.setdefault(peer.name, {})[spelling] = run
-                agreed |= not peer.yardstick
+                agreed |= compared
             else:
                 result.notes[peer.name] = problem
         if peer.name in field and peer.name in result.notes:
@@ -57,15 +60,16 @@ def race(
 ) -> tuple[list[float], dict[str, Figure]]:
     """Return Kitchen's samples, and each peer's figure at its fastest spelling."""
     finalists: dict[tuple[str, str] | None, Run] = {None: kitchen}
+    timed = functools.partial(interleave, patience=_PATIENCE * settings.long_seconds)
     for peer, runs in field.items():
         kept = list(runs)
         if len(runs) > 1:
-            heat = interleave(runs, stopwatch, rounds=_HEAT_ROUNDS, seconds=0)
+            heat = timed(runs, stopwatch, rounds=_HEAT_ROUNDS, seconds=0)
             best = min(map(min, heat.values()))
             kept = [spelling for spelling in runs if min(heat[spelling]) <= _HEAT_MARGIN * best]
         finalists.update({(peer, spelling): runs[spelling] for spelling in kept})
 
-    samples = interleave(finalists, stopwatch, rounds=settings.rounds, seconds=settings.seconds)
+    samples = timed(finalists, stopwatch, rounds=settings.rounds, seconds=settings.seconds)
     return _figures(samples)
 
 

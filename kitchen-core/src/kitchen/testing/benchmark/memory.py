@@ -8,7 +8,7 @@ import torch
 from kitchen.dispatch.tracing import trace
 from kitchen.testing.benchmark import gauge, targets
 from kitchen.testing.benchmark.case import Case, kernels_in
-from kitchen.testing.benchmark.peers import EAGER, Peer
+from kitchen.testing.benchmark.peers import EAGER, Peer, UnavailableError
 from kitchen.testing.benchmark.results import Figure, Result
 from kitchen.testing.benchmark.settings import Settings
 from kitchen.testing.benchmark.tensors import Tensors
@@ -53,16 +53,19 @@ class MemoryWorkload(Workload):
         make = Tensors(dtype, settings.device)
         # A small call loads the backend. The first large one is measured, since a kernel may keep
         # its scratch for the next.
-        self.case(make, TINY_SHAPE[-len(self.shape) :]).run()
+        self.case(make, self.small or TINY_SHAPE[-len(self.shape) :]).run()
         case = self.case(make, self.shape)
         with trace() as records:
             held = self._beyond_outputs(case, lambda: case.bind(case.function))
         result.kitchen, result.kernels = Figure.of([held]), kernels_in(records)
         for peer in self.peers:
-            if peer.name not in settings.without:
-                entries = peer.entries(case).items()
-                figures = [Figure.of([self._beyond_outputs(case, s)], name) for name, s in entries]
-                if figures:
-                    result.peers[peer.name] = min(figures, key=lambda figure: figure.value)
+            try:
+                entries = {} if peer.name in settings.without else peer.entries(case)
+            except UnavailableError as error:
+                result.notes[peer.name] = str(error)
+                continue
+            figures = [Figure.of([self._beyond_outputs(case, s)], n) for n, s in entries.items()]
+            if figures:
+                result.peers[peer.name] = min(figures, key=lambda figure: figure.value)
         if self.allowed and result.target.limits:
             result.peers["allowed"] = Figure.of([self.allowed(case)])

@@ -33,6 +33,7 @@ class Peer:
             work that the peer does not offer, and may raise `UnavailableError`.
         yardstick: It does other work, as a unit of time, so its results are not compared.
         widens: It works in fp32, so its results may have another dtype than Kitchen's.
+        unquantized: It does the work on float operands of its own, so its results are not compared.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Peer:
     entries: Callable[[Case], Entries]
     yardstick: bool = False
     widens: bool = False
+    unquantized: bool = False
 
 
 def _eager(case: Case) -> Entries:

@@ -53,6 +53,7 @@ class Target:
         cuda: The target that replaces it on CUDA, in every dtype. Targets that differ only in this
             share a table elsewhere.
         npu: Likewise on an Ascend NPU, in bf16.
+        after: The target whose table this one's follows, for one that a family defines itself.
     """
 
     title: str
@@ -64,6 +65,7 @@ class Target:
     cpu_only: bool = False
     cuda: "Target | None" = field(default=None, compare=False)
     npu: "Target | None" = field(default=None, compare=False)
+    after: "Target | None" = field(default=None, compare=False)
 
     @property
     def level(self) -> Literal["invariant", "portable"] | None:
@@ -187,15 +189,35 @@ LINEAR_LOGP_MEMORY = _portable(
     "linear_logp's memory beyond the outputs", Limit(0.1, ("unfused",), "a tenth of unfused")
 )
 
+CONVERSION = Target(
+    "Quantizing and dequantizing",
+    (faster(5, "comfy"), at_most(1.3, "copy")),
+    needs="any",
+    cpu_only=True,
+)
+QUANTIZED_PRODUCT = Target("Other quantized products", (), cpu_only=True)
+QUANTIZED_ONE_ROW = Target(
+    "One row times fp8 or 4-bit weights", (faster(1, "bf16"),), cpu_only=True
+)
+QUANTIZED_MEMORY = Target(
+    "A quantized product's memory beyond the outputs",
+    (Limit(1, ("allowed",), "half of the stored weights"),),
+    cpu_only=True,
+)
+
 _ORDER = (
     *(CUDA_BANDWIDTH, *NPU_ROPE.values(), ROPE, RMS_ROPE, FUSED, NO_SLOWER),
     *(PRODUCT, ONE_ROW, SMALL_PRODUCT, DET_GEMM, ATTENTION, ONE_QUERY, OTHER_ATTENTION),
-    *(LOGP, LINEAR_LOGP, OTHER_TOKENS, MODEL, DECODING, DEFAULT_MODE, CUDA_INVARIANT),
-    *(CUDA_LAUNCH, TINY, NEW_SHAPE, MEMORY, ATTENTION_MEMORY, LINEAR_LOGP_MEMORY, IMPORT),
+    *(LOGP, LINEAR_LOGP, OTHER_TOKENS, CONVERSION, QUANTIZED_PRODUCT, QUANTIZED_ONE_ROW),
+    *(MODEL, DECODING, DEFAULT_MODE, CUDA_INVARIANT),
+    *(CUDA_LAUNCH, TINY, NEW_SHAPE, MEMORY, ATTENTION_MEMORY, LINEAR_LOGP_MEMORY),
+    *(QUANTIZED_MEMORY, IMPORT),
 )
 
 
-def rank(target: Target) -> int:
-    """Return a target's place in a report. One that a family defines for itself comes first."""
+def rank(target: Target) -> float:
+    """Return a target's place in a report. One that has no place comes first."""
+    if target.after:
+        return rank(target.after) + 0.5
     titles = [known.title for known in _ORDER]
     return titles.index(target.title) if target.title in titles else -1

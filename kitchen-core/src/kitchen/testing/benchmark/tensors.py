@@ -31,6 +31,21 @@ class Tensors:
         distinct = 0.02 * self.normal(min(rows, _DISTINCT_ROWS), columns, dtype=dtype)
         return distinct[torch.arange(rows, device=self.device) % _DISTINCT_ROWS]
 
+    def codes(self, rows: int, columns: int, dtype: torch.dtype = torch.int8) -> Tensor:
+        """Return a matrix of a one-byte dtype: any bytes, or for fp8 normal values. Rows repeat."""
+        if self.device.type == "meta":
+            return torch.empty(rows, columns, dtype=dtype, device=self.device)
+        shape = (min(rows, _DISTINCT_ROWS), columns)
+        if dtype.is_floating_point:
+            distinct = torch.randn(shape, generator=self._generator).to(dtype).view(torch.uint8)
+        else:
+            distinct = torch.randint(256, shape, generator=self._generator, dtype=torch.uint8)
+        return distinct[torch.arange(rows) % _DISTINCT_ROWS].view(dtype).to(self.device)
+
+    def scales(self, *shape: int) -> Tensor:
+        """Return small positive values in fp32, as a quantizer's scales are."""
+        return 1e-3 * (0.2 * self.normal(*shape, dtype=torch.float32)).exp()
+
     def indices(self, count: int, *shape: int) -> Tensor:
         """Return integers from 0 and below `count`."""
         return torch.randint(count, shape, generator=self._generator).to(self.device)

@@ -62,12 +62,24 @@ def _estimate(run: Run, stopwatch: Stopwatch) -> float:
 
 
 def interleave(
-    runs: Mapping[_Key, Run], stopwatch: Stopwatch, *, rounds: int, seconds: float
+    runs: Mapping[_Key, Run],
+    stopwatch: Stopwatch,
+    *,
+    rounds: int,
+    seconds: float,
+    patience: float = math.inf,
 ) -> dict[_Key, list[float]]:
-    """Return samples of the seconds for one call of each run: at least `rounds` of them."""
+    """Return samples of the seconds for one call of each run: at least `rounds` of them.
+
+    A run stops short rather than take more than `patience` seconds in all. So the first call of a
+    very slow one is its only sample.
+    """
     estimates = {key: _estimate(run, stopwatch) for key, run in runs.items()}
     samples: dict[_Key, list[float]] = {key: [] for key in runs}
-    order, shuffler = list(runs), random.Random(0)
+    for key, estimate in estimates.items():
+        if 2 * estimate > patience:
+            samples[key].append(estimate)
+    order, shuffler = [key for key in runs if not samples[key]], random.Random(0)
     done, spent = 0, 0.0
     while order and (done < rounds or spent < seconds):
         shuffler.shuffle(order)
@@ -80,4 +92,5 @@ def interleave(
             samples[key].append(elapsed / count)
             spent += elapsed
         done += 1
+        order = [key for key in order if (done + 2) * min(samples[key]) <= patience]
     return samples

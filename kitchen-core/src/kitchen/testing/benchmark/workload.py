@@ -68,8 +68,9 @@ class Workload:
         has_dtype: False if the run's dtype does not change it, so that it runs only once.
         long: On a CPU each call takes a tenth of a second or more, so every call is a sample.
         host_time: On an accelerator, time the host and not the device.
-        streamed: The position of an argument of a forward call that must not come from a cache.
+        streamed: The positions of a forward call's arguments that must not come from a cache.
         with_peak: Also report the memory of Kitchen's first call.
+        small: A small shape for warm-ups and tests, where not every shape will do.
     """
 
     function: Function | Op
@@ -87,8 +88,9 @@ class Workload:
     has_dtype: bool = True
     long: bool = False
     host_time: bool = False
-    streamed: int | None = None
+    streamed: int | tuple[int, ...] | None = None
     with_peak: bool = False
+    small: Shape | None = None
 
     @property
     def name(self) -> str:
@@ -102,11 +104,16 @@ class Workload:
         make = Tensors(dtype, torch.device("meta"))
         return describe(self.arguments(make, self.shape), self._options(make, self.shape))
 
+    def shrunk(self, most: Shape) -> Shape:
+        """Return `small`, or else the shape with its last axes cut to the sizes of `most`."""
+        return self.small or tuple(map(min, self.shape, most[-len(self.shape) :]))
+
     def case(self, make: Tensors, shape: Shape) -> Case:
         """Make the tensors."""
         return Case(
             self.function,
             make,
+            shape,
             self.arguments(make, shape),
             self._options(make, shape),
             self.gradients,
@@ -126,11 +133,12 @@ class Workload:
     def measure(self, dtype: torch.dtype, settings: Settings, result: Result) -> None:
         long = self.long and settings.device.type == "cpu"
         if long:  # What a process does only once must not count, such as imports.
-            small = tuple(min(size, _WARM_UP_SIZE) for size in self.shape)
+            small = self.shrunk((_WARM_UP_SIZE,) * len(self.shape))
             self.case(Tensors(dtype, settings.device), small).run()
         case = self.case(Tensors(dtype, settings.device), self.shape)
         if self.streamed is not None:
-            case.stream(self.streamed, machine.beyond_the_caches(settings.device))
+            positions = (self.streamed,) if isinstance(self.streamed, int) else self.streamed
+            case.stream(positions, machine.beyond_the_caches(settings.device))
         stopwatch = self._stopwatch(settings.device)
         first = Recorder(case.noting_saved(), stopwatch) if long else case.noting_saved()
         self._survey(case, first, result)
