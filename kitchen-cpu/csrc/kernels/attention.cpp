@@ -382,11 +382,12 @@ void share_blocks(const Problem& problem, const View& out, const View& lse, cons
   });
 }
 
-void forward(Form form, const Call& call) {
+// `options` start at `causal`, and the results follow so many inputs.
+void forward(Form form, const Tensor* tensors, int inputs, const double* options) {
   Scratch scratch;
-  const Problem problem(form, call.tensors, call.scalars, scratch);
-  const View out = problem.like_queries(call.tensors[5]);
-  const View lse = problem.like_lse(call.tensors[6]);
+  const Problem problem(form, tensors, options, scratch);
+  const View out = problem.like_queries(tensors[inputs]);
+  const View lse = problem.like_lse(tensors[inputs + 1]);
   const Index key_heads = problem.responses * problem.key_heads;
   const Index threads = threads_for(key_heads * problem.pairs * (problem.group / 8 + 1) *
                                     (problem.depth + problem.value_depth));
@@ -415,8 +416,12 @@ void forward(Form form, const Call& call) {
 
 }  // namespace
 
-KITCHEN_KERNEL(attention) { forward(Form::kBatched, call); }
-KITCHEN_KERNEL(attention_varlen) { forward(Form::kPacked, call); }
-KITCHEN_KERNEL(prefix_shared_attention) { forward(Form::kSharedPrefix, call); }
+KITCHEN_KERNEL(attention) { forward(Form::kBatched, call.tensors, 5, call.scalars); }
+KITCHEN_KERNEL(attention_varlen) { forward(Form::kPacked, call.tensors, 5, call.scalars); }
+KITCHEN_KERNEL(prefix_shared_attention) {
+  forward(Form::kSharedPrefix, call.tensors, 5, call.scalars);
+}
+KITCHEN_KERNEL(paged_attention) { forward(Form::kPaged, call.tensors, 6, call.scalars + 1); }
+KITCHEN_KERNEL(decode_attention) { forward(Form::kDecode, call.tensors, 4, call.scalars); }
 
 }  // namespace kitchen::cpu::KITCHEN_ISA

@@ -3,6 +3,19 @@
 #include "kernels/kernels.h"
 
 namespace kitchen::cpu::KITCHEN_ISA {
+namespace {
+
+// The spec has checked the indices. They are checked again as they are read, because another thread
+// could have changed them since, and they become addresses here.
+template <class Error = std::invalid_argument>
+KITCHEN_INLINE Index checked(Index value, Index least, Index most, const char* message) {
+  if (value < least || value > most) {
+    throw Error(message);
+  }
+  return value;
+}
+
+}  // namespace
 
 View::View(const Tensor& tensor, const char* axes) {
   if (!tensor.present()) {
@@ -22,29 +35,28 @@ View::View(const Tensor& tensor, const char* axes) {
 }
 
 View Problem::like_queries(const Tensor& tensor) const {
-  return {tensor, form_ == Form::kBatched ? "bhtd" : form_ == Form::kPacked ? "thd" : "brhtd"};
+  return {tensor, packed() ? "thd" : form_ == Form::kSharedPrefix ? "brhtd" : "bhtd"};
 }
 
 View Problem::like_lse(const Tensor& tensor) const {
-  return {tensor, form_ == Form::kBatched ? "bht" : form_ == Form::kPacked ? "th" : "brht"};
+  return {tensor, packed() ? "th" : form_ == Form::kSharedPrefix ? "brht" : "bht"};
 }
 
 KeyViews Problem::like_keys(const Tensor& shared, const Tensor& own) const {
-  return {{shared, form_ == Form::kPacked ? "thd" : "bhtd"}, {own, "brhtd"}};
+  return {{shared, form_ == Form::kPaged ? "bthd" : packed() ? "thd" : "bhtd"}, {own, "brhtd"}};
 }
 
 Problem::Problem(Form form, const Tensor* inputs, const double* scalars, Scratch& scratch)
     : form_(form), causal_(scalars[0] != 0) {
-  const bool packed = form == Form::kPacked;
   const bool shares = form == Form::kSharedPrefix;
   const auto size = [&](int input, int axis) { return inputs[input].shape[kRank + axis]; };
   q = like_queries(inputs[0]);
   k = like_keys(inputs[1], shares ? inputs[3] : kAbsent);
   v = like_keys(inputs[2], shares ? inputs[4] : kAbsent);
-  batches = packed ? inputs[3].width() - 1 : size(1, -4);
+  batches = form == Form::kPacked ? size(3, -1) - 1 : packed() ? size(4, -1) : size(1, -4);
   responses = shares ? size(0, -4) : 1;
-  heads = size(0, packed ? -2 : -3);
-  key_heads = size(1, packed ? -2 : -3);
+  heads = size(0, packed() ? -2 : -3);
+  key_heads = size(1, packed() ? -2 : -3);
   group = key_heads ? heads / key_heads : 0;
   depth = size(0, -1);
   value_depth = size(2, -1);
@@ -59,13 +71,20 @@ Problem::Problem(Form form, const Tensor* inputs, const double* scalars, Scratch
   sequences = scratch.take<Sequence>(batches);
   const Index keys = shared_keys + (k.own.present() ? k.own.rows.rows.size : 0);
   for (Index batch = 0; batch < batches; ++batch) {
-    sequences[batch] = {0, q.rows.rows.size, 0, keys, keys, nullptr, nullptr};
+    sequences[batch] = {0, q.rows.rows.size, 0, keys, keys};
   }
-  if (packed) {
-    read_offsets(inputs[3], inputs[4]);
-  } else if (!shares) {
+  if (form == Form::kBatched) {
     read_padding(inputs[3], scratch);
     mask = {inputs[4], "bhtd"};
+  } else if (form == Form::kPacked) {
+    read_queries(inputs[3]);
+    read_keys(inputs[4]);
+  } else if (form == Form::kPaged) {
+    read_queries(inputs[5]);
+    read_lengths(inputs[4], size(3, -1) * size(1, -3));
+    read_pages(inputs[3], size(1, -4), scratch);
+  } else if (form == Form::kDecode) {
+    read_lengths(inputs[3], keys);
   }
   for (const Sequence* sequence = sequences; sequence < sequences + batches; ++sequence) {
     most_queries = larger(most_queries, sequence->queries);
@@ -74,20 +93,41 @@ Problem::Problem(Form form, const Tensor* inputs, const double* scalars, Scratch
   }
 }
 
-// The spec has checked the offsets. They are checked again as they are read, because another thread
-// could have changed them since, and they become addresses here.
-void Problem::read_offsets(const Tensor& queries, const Tensor& keys) {
-  Index query = 0, key = 0;
+void Problem::read_queries(const Tensor& offsets) {
+  for (Index batch = 0, first = 0; batch < batches; first += sequences[batch++].queries) {
+    const Index end = offsets.present() ? element(offsets, batch + 1) : batch + 1;
+    sequences[batch].first_query = first;
+    sequences[batch].queries =
+        checked(end, first, q.rows.rows.size, "`cu_q_lens` is out of range") - first;
+  }
+}
+
+void Problem::read_keys(const Tensor& offsets) {
+  for (Index batch = 0, first = 0; batch < batches; first += sequences[batch++].keys) {
+    const Index end =
+        checked(element(offsets, batch + 1), first, shared_keys, "`cu_kv_lens` is out of range");
+    sequences[batch].first_key = first;
+    sequences[batch].keys = sequences[batch].kept = end - first;
+  }
+}
+
+void Problem::read_lengths(const Tensor& lengths, Index most) {
   for (Index batch = 0; batch < batches; ++batch) {
-    const Index query_end = element(queries, batch + 1), key_end = element(keys, batch + 1);
-    if (query_end < query || query_end > q.rows.rows.size || key_end < key ||
-        key_end > shared_keys) {
-      throw std::invalid_argument("`cu_q_lens` and `cu_kv_lens` must rise from 0 to the tokens");
+    const Index length = checked(element(lengths, batch), 0, most, "`kv_lengths` is out of range");
+    sequences[batch].keys = sequences[batch].kept = length;
+  }
+}
+
+void Problem::read_pages(const Tensor& table, Index pages, Scratch& scratch) {
+  const Side rows = Side::of(table, kLastAxis - 1), columns = Side::of(table, kLastAxis);
+  for (Index batch = 0; batch < batches; ++batch) {
+    const Index count = divide_up(sequences[batch].keys, k.shared.rows.rows.size);
+    Index* const own = scratch.take<Index>(count + 1);
+    for (Index page = 0; page < count; ++page) {
+      const Index id = read_integer(table, rows[batch] + columns[page]);
+      own[page] = checked<std::out_of_range>(id, 0, pages - 1, "`block_table` is out of range");
     }
-    sequences[batch] = {query,         query_end - query, key,    key_end - key,
-                        key_end - key, nullptr,           nullptr};
-    query = query_end;
-    key = key_end;
+    sequences[batch].pages = own;
   }
 }
 
@@ -114,7 +154,25 @@ void Problem::read_padding(const Tensor& kept, Scratch& scratch) {
   }
 }
 
+Matrix KeyReader::read_pages(const Index* pages, Index head, Range keys) {
+  const View& cache = views_.shared;
+  const Side slots = cache.rows.rows;
+  pages += keys.begin / slots.size;
+  Index slot = keys.begin % slots.size;
+  for (Index key = 0; key < keys.size(); slot = 0) {
+    Index offset = cache.offset({*pages++, 0, head}, slot);
+    for (const Index end = smaller(keys.size(), key + slots.size - slot); key < end; ++key) {
+      offsets_[key] = offset;
+      offset += slots.stride;
+    }
+  }
+  return cache.listed(keys.size(), offsets_);
+}
+
 Matrix KeyReader::read(const Sequence& sequence, Head at, Range keys) {
+  if (sequence.pages) {
+    return read_pages(sequence.pages, at.head, keys);
+  }
   if (sequence.places) {
     for (Index key = 0; key < keys.size(); ++key) {
       offsets_[key] = views_.shared.offset(at, sequence.places[keys.begin + key]);

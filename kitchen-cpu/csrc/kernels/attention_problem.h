@@ -1,4 +1,4 @@
-// The three forms of attention as one problem: which queries there are, and which keys each sees.
+// The forms of attention as one problem: which queries there are, and which keys each sees.
 //
 // Keys that are no padding are numbered from 0, and all else here uses those numbers. A query sees
 // a range of them, less those that `mask` hides.
@@ -10,7 +10,7 @@ namespace kitchen::cpu::KITCHEN_ISA {
 
 constexpr Index kKeyBlock = 64;
 
-enum class Form { kBatched, kPacked, kSharedPrefix };
+enum class Form { kBatched, kPacked, kSharedPrefix, kPaged, kDecode };
 
 // One head of one response of one sequence.
 struct Head {
@@ -20,7 +20,8 @@ struct Head {
 // A tensor, by the meaning of its axes.
 struct View {
   View() = default;
-  // `axes` names them: batch, response, head, token, and d for the channels.
+  // `axes` names them: batch, response, head, token, and d for the channels. The pages of a cache,
+  // which its ops call blocks, take the place of the batch.
   View(const Tensor& tensor, const char* axes);
 
   bool present() const { return rows.present(); }
@@ -57,7 +58,8 @@ struct Sequence {
   Index first_key, keys;  // With the padding.
   Index kept;             // Without it.
   // If there is padding: the place of each key, and the number of keys before each place.
-  const Index *places, *before;
+  const Index *places = nullptr, *before = nullptr;
+  const Index* pages = nullptr;  // In a paged cache, those that hold the keys.
 
   Index place(Index key) const { return places ? places[key] : key; }
 };
@@ -88,8 +90,12 @@ class Problem {
   double scale, softcap;
 
  private:
-  void read_offsets(const Tensor& queries, const Tensor& keys);
+  void read_queries(const Tensor& offsets);
+  void read_keys(const Tensor& offsets);
   void read_padding(const Tensor& kept, Scratch& scratch);
+  void read_lengths(const Tensor& lengths, Index most);
+  void read_pages(const Tensor& table, Index pages, Scratch& scratch);
+  bool packed() const { return form_ == Form::kPacked || form_ == Form::kPaged; }
 
   Form form_;
   bool causal_;
@@ -109,11 +115,12 @@ class KeyReader {
   // For the block after this one. It counts as a call.
   Prefetcher after(const Sequence& sequence, Head at, Index block, Index steps) {
     const Range keys{(block + 1) * kKeyBlock, smaller((block + 2) * kKeyBlock, sequence.kept)};
-    const bool straddles = keys.begin < shared_keys_ && shared_keys_ < keys.end;
+    const bool straddles = joined_ && keys.begin < shared_keys_ && shared_keys_ < keys.end;
     return keys.empty() || straddles ? Prefetcher() : Prefetcher(read(sequence, at, keys), steps);
   }
 
  private:
+  Matrix read_pages(const Index* pages, Index head, Range keys);
   Index pitch() const { return pitch_for(views_.shared.rows.columns.size); }
 
   const KeyViews& views_;
