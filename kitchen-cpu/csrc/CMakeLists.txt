@@ -30,7 +30,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
 endif()
 
 add_library(kitchen_kernels STATIC
-  runtime/instruction_sets.cpp runtime/memory.cpp runtime/threads.cpp)
+  runtime/dot_unit.cpp runtime/instruction_sets.cpp runtime/memory.cpp runtime/threads.cpp)
 target_link_libraries(kitchen_kernels PUBLIC kitchen_settings)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)

@@ -5,6 +5,8 @@
 
 #include "simd/scalar.h"
 
+#define KITCHEN_IS_AVX2
+
 namespace kitchen::cpu::avx2::simd {
 
 constexpr int kLanes = 8;

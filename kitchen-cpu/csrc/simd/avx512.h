@@ -6,6 +6,7 @@
 #include "runtime/call.h"
 #include "simd/scalar.h"
 
+#define KITCHEN_IS_AVX512
 #define KITCHEN_HAS_MASKS
 
 namespace kitchen::cpu::avx512::simd {

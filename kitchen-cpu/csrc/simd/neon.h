@@ -5,6 +5,8 @@
 
 #include "simd/scalar.h"
 
+#define KITCHEN_IS_NEON
+
 namespace kitchen::cpu::neon::simd {
 
 constexpr int kLanes = 4;

@@ -64,6 +64,13 @@ _gelu = _scalars(lambda call: (call.scalars[0] == "tanh",))
 _attention = _only("causal", "scale", "window", "softcap")
 # A scalar travels as a double, which cannot hold every int64.
 _logp = _scalars(lambda call: (call["temperature"], *divmod(call["ignore_index"], 1 << 32)))
+_ACTIVATIONS = ("none", "gelu_tanh", "swiglu", "situ", "rms_norm")
+
+
+def _int8_linear(call: Call) -> tuple[float, ...]:
+    _, group, activation, eps = call.scalars
+    return group or 0, _ACTIVATIONS.index(activation), eps
+
 
 #: The kernels that take other scalars than `_without_dtypes` gives.
 _SCALARS: dict[Op, _Prepare] = {
@@ -86,6 +93,8 @@ _SCALARS: dict[Op, _Prepare] = {
     ops.logp_backward: _logp,
     ops.linear_logp: _logp,
     ops.linear_logp_backward: _logp,
+    ops.int8_linear: _scalars(_int8_linear),
+    ops.convrot_w4a4_linear: _scalars(lambda call: (call.scalars[0], call.scalars[1] == "int4")),
 }
 
 

@@ -1,0 +1,223 @@
+// To int8 and back.
+//
+//   scale = max(the largest magnitude / 127, 1e-30)      code = round(value / scale)
+#include <atomic>
+
+#include "kernels/int8_rows.h"
+#include "kernels/kernels.h"
+#include "kernels/matrix.h"
+
+namespace kitchen::cpu::KITCHEN_ISA {
+namespace {
+
+// Quantizing takes about this many times as long as a copy.
+constexpr Index kCost = 2;
+
+// The rows of some tensors, cut into pieces that bound the scratch of strided ones.
+template <int N>
+class Pieces {
+ public:
+  static constexpr Index kLongest = 8192;
+
+  // In logical order, or else as they lie in the first tensor's memory, joined where they can be.
+  Pieces(const Tensor* const (&tensors)[N], bool logical)
+      : space_(logical ? Axes::all(*tensors[0])
+                       : Axes::all(*tensors[0], kRank).in_order_of(*tensors[0]),
+               tensors) {
+    if (!logical) {
+      inner_ = space_.take_innermost();
+      return;
+    }
+    inner_.size = tensors[0]->width();
+    for (int n = 0; n < N; ++n) {
+      inner_.strides[n] = tensors[n]->step() * item_size(tensors[n]->dtype);
+    }
+  }
+
+  Index width() const { return smaller(inner_.size, kLongest); }
+  Index stride(int n) const { return inner_.strides[n]; }
+
+  template <class T>
+  Rows<T> rows(const Tensor& tensor, int n) const {
+    return Rows<T>(tensor, stride(n) / Index{sizeof(T)}, width());
+  }
+
+  struct Piece {
+    Index row, first, count;
+    Index offsets[N];
+  };
+
+  // Calls `work(for_each)` on each thread, where `for_each(body)` calls `body(piece)`.
+  template <class Work>
+  void share(Index cost, Work work) const {
+    const Index across = divide_up(inner_.size, kLongest);
+    parallel_for(space_.size * across, width() * cost, [&](Index begin, Index end) {
+      work([&](auto body) KITCHEN_LAMBDA {
+        Cursor<N> cursor(space_, begin / across);
+        Piece piece{begin / across, begin % across * kLongest, 0, {}};
+        for (Index item = begin; item < end; ++item) {
+          piece.count = smaller(kLongest, inner_.size - piece.first);
+          for (int n = 0; n < N; ++n) {
+            piece.offsets[n] = cursor[n] + piece.first * stride(n);
+          }
+          body(piece);
+          if ((piece.first += kLongest) >= inner_.size) {
+            piece.first = 0;
+            ++piece.row;
+            cursor.advance();
+          }
+        }
+      });
+    });
+  }
+
+ private:
+  Space<N> space_;
+  typename Space<N>::Axis inner_;
+};
+
+template <class T>
+float largest_of(const Tensor& x) {
+  std::atomic<unsigned> bits{0};
+  if (x.numel() > 0) {
+    const Pieces<1> pieces({&x}, false);
+    pieces.share(1, [&](auto for_each) {
+      Rows<T> rows = pieces.rows<T>(x, 0);
+      unsigned own = 0;
+      for_each([&](const auto& piece) {
+        const T* const values = rows.read(piece.offsets[0], piece.count);
+        own = static_cast<unsigned>(larger(own, to_bits(largest_magnitude(values, piece.count))));
+      });
+      for (unsigned seen = bits; seen < own && !bits.compare_exchange_weak(seen, own);) {
+      }
+    });
+  }
+  return from_bits(bits);
+}
+
+// Which row of `smooth` a row of x takes. The spec has checked the counts. Should another thread
+// change them, the last expert takes whatever rows are left.
+class Experts {
+ public:
+  Experts(const Tensor& smooth, const Tensor& counts)
+      : counts_(counts),
+        last_(counts.present() ? counts.width() - 1 : 0),
+        stride_(Side::of(smooth, kLastAxis - 1).stride) {}
+
+  // Rows come in ascending order.
+  Index offset(Index row) {
+    for (; expert_ < last_; ++expert_) {
+      const Index count = larger(element(counts_, expert_), 0);
+      if (row - first_ < count) {
+        break;
+      }
+      first_ += count;
+    }
+    return expert_ * stride_;
+  }
+
+ private:
+  const Tensor& counts_;
+  Index last_, stride_;
+  Index expert_ = 0, first_ = 0;
+};
+
+}  // namespace
+
+KITCHEN_KERNEL(dynamic_quant) {
+  const auto& [x, smooth, counts, codes, scales] = first<5>(call.tensors);
+  const auto seed = static_cast<unsigned>(call.scalars[0]);
+  const Index width = x.width();
+  const Space<3> space(Axes::all(x), {&x, &codes, &scales});
+  with_float_type(x.dtype, [&]<class T>() {
+    parallel_for(space.size, kCost * width + 16, [&](Index begin, Index end) {
+      Rows<T> inputs(x);
+      Rows<std::int8_t> outputs(codes);
+      WeightRows factors(smooth, width, -0.0f, 1.0f);
+      Buffer<float> smoothed(width);
+      Experts experts(smooth, counts);
+      Cursor<3> next(space, begin);
+      for (Index row = begin; row < end; ++row) {
+        const Index from = next[0], to = next[1], at_scale = next[2];
+        next.advance();
+        const auto quantize = [&](const auto* values, float size, const auto* coming) {
+          const float scale = portable::int8_scale(size);
+          *reinterpret_cast<float*>(scales.data + at_scale) = narrow<float>(scale);
+          const Rounding rounding(scale, portable::kInt8Codes, seed, row);
+          encode_row(values, width, rounding, outputs.write(to), 0, coming);
+          outputs.commit(to);
+        };
+        const T* const values = inputs.read(from);
+        if (!smooth.present()) {
+          quantize(values, largest_magnitude(values, width), inputs.address(next[0]));
+          continue;
+        }
+        const float* const factor = factors.read(experts.offset(row));
+        float* const products = smoothed.get();
+        LargestMagnitude largest;
+        for_each_vector(width, [&](auto at) KITCHEN_LAMBDA {
+          const Vec product = at.load(values) * at.load(factor);
+          at.keep(products, product);
+          largest.add(product);
+        });
+        quantize(products, largest.result(), products);
+      }
+    });
+  });
+}
+
+KITCHEN_KERNEL(quantize_int8_tensorwise) {
+  const auto& [x, given, codes, result] = first<4>(call.tensors);
+  const double fixed = call.scalars[0];
+  const auto seed = static_cast<unsigned>(call.scalars[1]);
+  with_float_type(x.dtype, [&]<class T>() {
+    auto scale = static_cast<float>(fixed);
+    if (given.present()) {
+      widen_row(&scale, given.data, given.dtype, 0, 1);
+    } else if (fixed != fixed) {
+      scale = portable::int8_scale(largest_of<T>(x));
+    }
+    *reinterpret_cast<float*>(result.data) = narrow<float>(scale);
+    if (x.numel() == 0) {
+      return;
+    }
+    const Pieces<2> pieces({&codes, &x}, seed != 0);
+    pieces.share(kCost, [&](auto for_each) {
+      Rows<std::int8_t> outputs = pieces.rows<std::int8_t>(codes, 0);
+      Rows<T> inputs = pieces.rows<T>(x, 1);
+      for_each([&](const auto& piece) {
+        const auto [to, from] = piece.offsets;
+        const Rounding rounding(scale, portable::kInt8Codes, seed, piece.row);
+        encode_row(inputs.read(from, piece.count), piece.count, rounding, outputs.write(to),
+                   piece.first);
+        outputs.commit(to, piece.count);
+      });
+    });
+  });
+}
+
+KITCHEN_KERNEL(dequantize_int8_simple) {
+  const auto& [codes, scales, out] = first<3>(call.tensors);
+  const Pieces<3> pieces({&out, &codes, &scales}, false);
+  const Index scale_step = pieces.stride(2) / item_size(scales.dtype);
+  const Index moved = bytes(codes) + bytes(out);
+  pieces.share(1, [&](auto for_each) {
+    Rows<std::int8_t> inputs = pieces.rows<std::int8_t>(codes, 1);
+    Buffer<float> buffer(pieces.width());
+    for_each([&](const auto& piece) {
+      const auto [to, from, at_scale] = piece.offsets;
+      const std::int8_t* const values = inputs.read(from, piece.count);
+      float* const target = reinterpret_cast<float*>(out.data + to);
+      float* const factors = buffer.get();
+      const Cache cache = cache_policy(out, moved, to / Index{sizeof(float)});
+      widen_row(factors, scales.data + at_scale, scales.dtype, scale_step,
+                scale_step ? piece.count : 1);
+      const Vec shared = factors[0];
+      for_each_vector(piece.count, [=](auto at) KITCHEN_LAMBDA {
+        at.store(target, load_codes(at, values) * (scale_step ? at.load(factors) : shared), cache);
+      });
+    });
+  });
+}
+
+}  // namespace kitchen::cpu::KITCHEN_ISA
