@@ -89,7 +89,9 @@ Problem::Problem(Form form, const Tensor* inputs, const double* scalars, Scratch
   for (const Sequence* sequence = sequences; sequence < sequences + batches; ++sequence) {
     most_queries = larger(most_queries, sequence->queries);
     most_keys = larger(most_keys, sequence->kept);
-    pairs += sequence->queries * smaller(sequence->kept, window_);
+    const Index own_pairs = sequence->queries * smaller(sequence->kept, window_);
+    most_pairs = larger(most_pairs, own_pairs);
+    pairs += own_pairs;
   }
 }
 

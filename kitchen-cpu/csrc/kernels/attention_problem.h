@@ -83,7 +83,8 @@ class Problem {
   Index depth, value_depth;
   Index shared_keys;  // How many keys come before a response's own.
   Index most_queries = 0, most_keys = 0;
-  Index pairs = 0;  // Of a query and a key, in one head of all sequences.
+  // Of a query and a key, in one head: those of all sequences, and of the one that has most.
+  Index pairs = 0, most_pairs = 0;
   Sequence* sequences;
   View q, mask;
   KeyViews k, v;
@@ -112,9 +113,9 @@ class KeyReader {
 
   Matrix read(const Sequence& sequence, Head at, Range keys);
 
-  // For the block after this one. It counts as a call.
-  Prefetcher after(const Sequence& sequence, Head at, Index block, Index steps) {
-    const Range keys{(block + 1) * kKeyBlock, smaller((block + 2) * kKeyBlock, sequence.kept)};
+  // For a block that comes soon. It counts as a call.
+  Prefetcher ahead(const Sequence& sequence, Head at, Index block, Index steps) {
+    const Range keys{block * kKeyBlock, smaller((block + 1) * kKeyBlock, sequence.kept)};
     const bool straddles = joined_ && keys.begin < shared_keys_ && shared_keys_ < keys.end;
     return keys.empty() || straddles ? Prefetcher() : Prefetcher(read(sequence, at, keys), steps);
   }
