@@ -1,0 +1,129 @@
+// To fp8 and back, with one scale for the tensor.
+#include "kernels/kernels.h"
+#include "kernels/small_float_rows.h"
+
+namespace kitchen::cpu::KITCHEN_ISA {
+namespace {
+
+using codes::Byte;
+using codes::Floats;
+
+template <class Body>
+void with_fp8_type(DType dtype, const Body& body) {
+  dtype == DType::kFloat8E4M3 ? body.template operator()<Float8E4M3>()
+                              : body.template operator()<Float8E5M2>();
+}
+
+// Calls `formula(target, cache, source, noise)` for `codes::kBytes` elements at a time, in the
+// order of the dense `out`. `rng` may be absent.
+template <class In, class Out, class Formula>
+void convert(const Tensor& x, const Tensor& rng, const Tensor& out, Formula formula) {
+  constexpr Index kPiece = 8192;
+  constexpr Index kUnit = codes::kBytes;
+  if (out.numel() == 0) {
+    return;
+  }
+  Space<3> space(Axes::all(out, kRank).in_order_of(out), {&out, &x, &rng});
+  const auto inner = space.take_innermost();
+  const Index pieces = divide_up(inner.size, kPiece);
+  const Index piece_width = smaller(inner.size, kPiece);
+  const Cache policy =
+      cache_policy(out, bytes(x) + bytes(rng) + bytes(out), space.size == 1 ? 0 : inner.size);
+
+  parallel_for(space.size * pieces, piece_width, [&](Index begin, Index end) {
+    Rows<In> sources(x, inner.strides[1] / Index{sizeof(In)}, piece_width);
+    Rows<Byte> noises(rng, inner.strides[2], piece_width);
+    Cursor<3> row(space, begin / pieces);
+    const Formula local = formula;
+    const Cache cache = policy;
+    Index start = begin % pieces * kPiece;
+    for (Index item = begin; item < end; ++item) {
+      const Index count = smaller(kPiece, inner.size - start);
+      Out* const target = reinterpret_cast<Out*>(out.data + row[0]) + start;
+      const In* const source = sources.read(row[1] + start * inner.strides[1], count);
+      const Byte* const noise = rng.present()
+                                    ? noises.read(row[2] + start * inner.strides[2], count)
+                                    : reinterpret_cast<const Byte*>(source);
+      Index done = 0;
+      for (; done + kUnit <= count; done += kUnit) {
+        prefetch_ahead<kUnit>(source + done);
+        local(target + done, cache, source + done, noise + done);
+      }
+      if (const Index left = count - done) {
+        Out last[kUnit];
+        local(last, Cache::kKeep, Padded<In, kUnit>(source + done, left).elements,
+              Padded<Byte, kUnit>(noise + done, left).elements);
+        std::memcpy(target + done, last, left * sizeof(Out));
+      }
+      start += kPiece;
+      if (start >= inner.size) {
+        start = 0;
+        row.advance();
+      }
+    }
+  });
+}
+
+// `rounded<Code>(values, noise)` gives the codes.
+template <class Rounded>
+void to_fp8(const Tensor& x, const Tensor& rng, const Tensor& out, Rounded rounded) {
+  with_float_type(x.dtype, [&]<class T>() {
+    with_fp8_type(out.dtype, [&]<class Code>() {
+      convert<T, Byte>(x, rng, out,
+                       [=](Byte* target, Cache cache, const T* source, const Byte* noise)
+                           KITCHEN_LAMBDA {
+                             Floats values;
+                             codes::load_floats(values, source);
+                             codes::write(target, rounded(Code{}, values, noise), cache);
+                           });
+    });
+  });
+}
+
+}  // namespace
+
+// x / scale, and x where that is zero
+KITCHEN_KERNEL(quantize_per_tensor_fp8) {
+  const auto& [x, scale, out] = first<3>(call.tensors);
+  const float divisor = only_element(scale);
+  const bool keeps_zeros = divisor > 0.0f;
+  to_fp8(x, kAbsent, out, [=]<class Code>(Code, const Floats& values, const Byte*) KITCHEN_LAMBDA {
+    Floats ratios;
+    unrolled<4>([&](int i)
+                    KITCHEN_LAMBDA { ratios[i] = simd::divide(values[i], simd::splat(divisor)); });
+    if (!keeps_zeros) [[unlikely]] {
+      unrolled<4>([&](int i) KITCHEN_LAMBDA {
+        const simd::Register size = simd::magnitude(values[i]);
+        ratios[i] = simd::if_at_most(size, simd::splat(0.0f), values[i], ratios[i]);
+      });
+    }
+    return codes::saturate<Code>(ratios);
+  });
+}
+
+KITCHEN_KERNEL(stochastic_rounding_fp8) {
+  const auto& [x, rng, out] = first<3>(call.tensors);
+  to_fp8(x, rng, out, []<class Code>(Code, const Floats& values, const Byte* noise) KITCHEN_LAMBDA {
+    return codes::round_stochastically<Code>(values, noise);
+  });
+}
+
+// x * scale
+KITCHEN_KERNEL(dequantize_per_tensor_fp8) {
+  const Tensor &x = call.tensors[0], &out = call.tensors[2];
+  const float scale = only_element(call.tensors[1]);
+  with_float_type(out.dtype, [&]<class T>() {
+    with_fp8_type(x.dtype, [&]<class Code>() {
+      convert<Byte, T>(x, kAbsent, out,
+                       [=](T* target, Cache cache, const Byte* source, const Byte*) KITCHEN_LAMBDA {
+                         unrolled<2>([&](int half) KITCHEN_LAMBDA {
+                           const Whole at{half * Vec::kSize};
+                           at.store(target, codes::widen_fp8<Code>(source + at.index) * scale,
+                                    cache);
+                         });
+                       });
+    });
+  });
+}
+
+}  // namespace kitchen::cpu::KITCHEN_ISA

@@ -1,0 +1,115 @@
+// The conversions of kitchen/small_floats.h, a register at a time. None has a subnormal fp32 as a
+// step on the way: those are very slow on Intel's CPUs.
+#pragma once
+
+#include "kitchen/small_floats.h"
+
+#define KITCHEN_QUOTED(path) #path
+#define KITCHEN_EXPANDED(path) KITCHEN_QUOTED(path)
+// clang-format off
+#include KITCHEN_EXPANDED(simd/codes/KITCHEN_ISA.h)
+// clang-format on
+#undef KITCHEN_EXPANDED
+#undef KITCHEN_QUOTED
+
+namespace kitchen::cpu::KITCHEN_ISA::codes {
+
+// As many elements as a register has bytes.
+using Floats = Register[4];
+
+template <class T>
+KITCHEN_INLINE void load_floats(Floats& x, const T* source) {
+  const Vec first = simd::load(source), second = simd::load(source + Vec::kSize);
+  x[0] = first.low;
+  x[1] = first.high;
+  x[2] = second.low;
+  x[3] = second.high;
+}
+
+// One code to a byte. `code_of(i, size, power)` gives those of register i without their signs.
+template <class T, class CodeOf>
+KITCHEN_INLINE Bytes encode(const Floats& x, CodeOf code_of) {
+  Ints signs[4], sizes[4], codes[4];
+  unrolled<4>([&](int i) KITCHEN_LAMBDA {
+    signs[i] = Ints(x[i]);
+    sizes[i] = signs[i] & 0x7fffffff;
+    const Ints size = least(sizes[i], Ints{} + int{T::kLargestBits});
+    const Ints power = most(size & 0x7f800000, Ints{} + int{T::kLeastNormalBits});
+    codes[i] = Ints(code_of(i, Register(size), Words(power)));
+  });
+  if (any(most(most(sizes[0], sizes[1]), most(sizes[2], sizes[3])) > 0x7f800000)) [[unlikely]] {
+    unrolled<4>([&](int i) KITCHEN_LAMBDA {
+      const Ints nan = sizes[i] > 0x7f800000;
+      codes[i] = (codes[i] & ~nan) | (nan & int{T::kNan});
+      signs[i] &= ~nan;
+    });
+  }
+  const Words sign = Words(to_bytes(signs)) & 0x80808080;
+  return to_bytes(codes) | Bytes(sign >> (8 - T::kWidth));
+}
+
+// The addition leaves the number of steps in the low bits, and the shift adds the binades below.
+template <class T>
+KITCHEN_INLINE Bytes saturate(const Floats& x) {
+  constexpr int kShift = 23 - T::kFractionBits;
+  constexpr unsigned kRaise = unsigned{kShift} << 23;
+  constexpr unsigned kStart = -((T::kLeastNormalBits + kRaise) >> kShift) & 0xff;
+  return encode<T>(x, [](int, Register size, Words power) KITCHEN_LAMBDA {
+    const Words sum = Words(simd::add(size, Register(power + (kRaise + kStart))));
+    return (sum + (sum >> kShift)) & 0xff;
+  });
+}
+
+template <class T>
+KITCHEN_INLINE Bytes round_stochastically(const Floats& x, const Byte* noise) {
+  return encode<T>(x, [=](int i, Register size, Words power) KITCHEN_LAMBDA {
+    const Register per_step = Register(((254u + T::kFractionBits + 8) << 23) - power);
+    const Words fine = Words(__builtin_convertvector(simd::multiply(size, per_step), Ints));
+    const Words below = (power - T::kLeastNormalBits) >> (23 - T::kFractionBits);
+    return below + ((fine + zero_extend(noise + i * kLanes)) >> 8);
+  });
+}
+
+// Decoding along memory goes through fp16, whose subnormals line up with those of the codes.
+
+template <class T = Float16>
+KITCHEN_INLINE Vec widen_halves(Halves x) {
+  T halves[Vec::kSize];
+  std::memcpy(halves, &x, sizeof x);
+  return simd::load(halves);
+}
+
+template <class T>
+KITCHEN_INLINE Vec widen_fp8(const Byte* source) {
+  if constexpr (std::is_same_v<T, Float8E5M2>) {
+    return widen_halves(Halves(sign_extend(source)) << 8);
+  } else {
+    // The exponent's top bit is a copy of the sign. The carry out of a NaN turns it into 1, and
+    // without one it becomes 0.
+    const Halves bits = Halves(sign_extend(source)) << 7;
+    return widen_halves(bits ^ ((bits + 0x80) & 0x4000)) * 0x1p8f;
+  }
+}
+
+KITCHEN_INLINE Vec widen_fp4(const Byte* source, bool hi_first) {
+  const Words pairs = zero_extend(source);
+  const Words on_top = hi_first ? pairs << 8 | pairs << 28 : pairs << 12 | pairs << 24;
+  return widen_halves(Halves(Shorts(on_top) >> 3) & 0x8e00) * 0x1p14f;
+}
+
+// The E4M3 code in the top byte of each lane.
+KITCHEN_INLINE Register widen_top_byte(Words word) {
+  const Words code = word >> 4 & 0x07f00000;
+  const Register normal = Register(code + (120u << 23));
+  // This takes the leading one from a subnormal, and only makes any other number larger.
+  const Register subnormal = simd::add(normal, simd::subtract(normal, simd::splat(0x1p-6f)));
+  const Ints size = least(Ints(normal), Ints(subnormal)) | (code == 0x07f00000);
+  return Register(Words(size) | (word & 0x80000000));
+}
+
+// The E8M0 code that each lane holds.
+KITCHEN_INLINE Register widen_exponents(Words exponents) {
+  return Register(exponents << 23 | Words(exponents == 255));
+}
+
+}  // namespace kitchen::cpu::KITCHEN_ISA::codes
