@@ -8,6 +8,15 @@ namespace kitchen::cpu::KITCHEN_ISA {
 
 constexpr Index kScaleTileBytes = kScaleTileRows * kScaleTileBlocks;
 
+// Copies bytes that lie `step` apart, and returns the copy.
+inline const codes::Byte* gathered(codes::Byte* target, const codes::Byte* source, Index step,
+                                   Index count) {
+  for (Index i = 0; i < count; ++i) {
+    target[i] = source[i * step];
+  }
+  return target;
+}
+
 // Codes with any strides, and their swizzled scales.
 struct BlockMatrix {
   // Scales that are not row-major are copied.
@@ -15,6 +24,7 @@ struct BlockMatrix {
       : codes(codes),
         rows(codes.shape[kLastAxis - 1]),
         blocks(codes.width() / block_bytes),
+        block_bytes(block_bytes),
         stride(codes.strides[kLastAxis - 1]),
         scales(reinterpret_cast<const codes::Byte*>(stored.data)) {
     const Index height = stored.shape[kLastAxis - 1], width = stored.width();
@@ -22,12 +32,15 @@ struct BlockMatrix {
     if (across != 1 || (height > 1 && down != width)) {
       codes::Byte* const copy = scratch.take<codes::Byte>(height * width);
       for (Index row = 0; row < height; ++row) {
-        for (Index column = 0; column < width; ++column) {
-          copy[row * width + column] = scales[row * down + column * across];
-        }
+        gathered(copy + row * width, scales + row * down, across, width);
       }
       scales = copy;
     }
+  }
+
+  KITCHEN_INLINE const codes::Byte* codes_at(Index row, Index block) const {
+    const Index offset = row * stride + block * block_bytes * codes.step();
+    return reinterpret_cast<const codes::Byte*>(codes.data) + offset;
   }
 
   // Four scales of a row, from a block that is a multiple of 4. The next four lie a tile further.
@@ -36,7 +49,7 @@ struct BlockMatrix {
   }
 
   const Tensor& codes;
-  Index rows, blocks, stride;
+  Index rows, blocks, block_bytes, stride;
   const codes::Byte* scales;
 };
 
