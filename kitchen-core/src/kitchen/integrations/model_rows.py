@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from kitchen.testing.benchmark import contest, gauge, matrix_units, targets
 from kitchen.testing.benchmark.case import close, kernels_in
 from kitchen.testing.benchmark.matrix_units import MATRIX, STOCK
 from kitchen.testing.benchmark.peers import FP32, Peer, UnavailableError
+from kitchen.testing.benchmark.quantized import BF16_PRODUCT as BF16
 from kitchen.testing.benchmark.results import Figure, Result
 from kitchen.testing.benchmark.settings import Settings
 from kitchen.testing.benchmark.tensors import Tensors
@@ -25,6 +26,9 @@ from kitchen.testing.benchmark.timing import wall_clock
 
 #: Takes a model and token ids, and returns the call to time. That returns logits or a loss.
 Work = Callable[[Any, Tensor], Callable[[], Tensor]]
+
+# How far a quantized model's logits may be from the float ones, in norm.
+_QUANTIZED_AGREEMENT = 0.25
 
 _ARCHITECTURE = {
     "vocab_size": 49152,
@@ -103,6 +107,7 @@ class ModelRow:
     long: bool = False
     headline: bool = False
     has_dtype: bool = True
+    quantize: Literal["int8"] | None = None
 
     @property
     def name(self) -> str:
@@ -124,7 +129,7 @@ class ModelRow:
 
         patched = copied(dtype)
         try:
-            patch(patched, deterministic=result.target.level)
+            patch(patched, deterministic=result.target.level, quantize=self.quantize)
             run = self.work(patched, ids)
             with trace() as records:
                 held, ours = gauge.peak_if_possible(run, device)
@@ -138,8 +143,13 @@ class ModelRow:
         for peer in self.peers:
             if peer.name in settings.without or (peer is MATRIX and not has_units):
                 continue
-            stock = self.work(copied(torch.float32 if peer is FP32 else dtype), ids)
-            if close(stock().float(), ours.float()):
+            model = copied({FP32: torch.float32, BF16: torch.bfloat16}.get(peer, dtype))
+            if peer is BF16:
+                patch(model, deterministic=result.target.level)
+            stock = self.work(model, ids)
+            if close(
+                stock().float(), ours.float(), _QUANTIZED_AGREEMENT if self.quantize else None
+            ):
                 restricted = has_units and peer is STOCK
                 field[peer.name] = {"": matrix_units.without(stock) if restricted else stock}
             else:
@@ -152,9 +162,15 @@ class ModelRow:
         result.kitchen = Figure.of(samples)
 
 
+_INT8 = targets.Target(
+    "A model in int8", (targets.faster(1, "bf16"),), cpu_only=True, after=targets.DECODING
+)
+
 # Without matrix instructions, stock bf16 is several times slower than fp32 on many tokens.
 ROWS = [
     ModelRow("prefill 512", _prefill, 512, targets.MODEL, (FP32, MATRIX), long=True),
     ModelRow("training 512", _train, 512, targets.MODEL, (FP32, MATRIX), long=True),
     ModelRow("decode 128", _decode, 128, targets.DECODING, (STOCK, FP32, MATRIX)),
+    ModelRow("int8 prefill 512", _prefill, 512, _INT8, (BF16, FP32), long=True, quantize="int8"),
+    ModelRow("int8 decode 128", _decode, 128, _INT8, (BF16, STOCK), quantize="int8"),
 ]

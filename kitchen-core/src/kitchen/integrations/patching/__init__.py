@@ -3,6 +3,7 @@
 model.py         walks a model, asks the recognisers, and installs what they confirm
 recognisers/     one file for each kind of module, behind the interface in recogniser.py
 coverage/        finds the arithmetic that deterministic mode would not cover
+quantizing/      turns linear layers into `Int8Linear`
 probe.py         runs the stock code and a replacement on random inputs, and compares them
 stand_in.py      the copy of a module that a probe runs, with random parameters
 verdicts.py      lets like modules share one probe

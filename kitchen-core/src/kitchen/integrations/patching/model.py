@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -17,11 +17,14 @@ from kitchen.integrations.patching.coverage.entrance import Entrance
 from kitchen.integrations.patching.coverage.rehearsal import rehearse
 from kitchen.integrations.patching.coverage.watch import refusal
 from kitchen.integrations.patching.probe import summary
+from kitchen.integrations.patching.quantizing import choice
+from kitchen.integrations.patching.quantizing.conversion import Conversion
 from kitchen.integrations.patching.recogniser import Replacement, Site, UnconfirmedError
 from kitchen.integrations.patching.recognisers import RECOGNISERS
 from kitchen.integrations.patching.report import Entry, Report
 from kitchen.integrations.patching.stand_in import own_tensors
 from kitchen.integrations.patching.verdicts import remembering
+from kitchen.nn import Int8Linear
 
 _UNKNOWN = "no replacement for this kind of module"
 
@@ -31,17 +34,30 @@ class _Verdict(NamedTuple):
     reasons: tuple[str, ...]
 
 
-def patch(model: nn.Module, *, deterministic: Level = None) -> Report:
+def patch(
+    model: nn.Module,
+    *,
+    deterministic: Level = None,
+    quantize: Literal["int8"] | None = None,
+    exclude: str | Iterable[str] = (),
+    convrot: bool = True,
+) -> Report:
     """Run a model on Kitchen's ops, in place: from its embeddings to its logits and its loss.
 
     A module is recognised by its structure, and replaced only if Kitchen's op agrees with it on a
-    probe with random parameters. Only this instance changes, and its classes, config, parameters
-    and state dict stay the same. Patching again starts afresh, with the new mode.
+    probe with random parameters. Only this instance changes. Without `quantize` its classes,
+    config, parameters and state dict stay the same. Patching again starts afresh, in the new mode.
 
     Args:
-        model: Any module, on any device. It is neither run nor are its weights read.
+        model: Any module, on any device. It is not run, and only `quantize` reads its weights.
         deterministic: "invariant" (or True) or "portable" binds that mode to the model, forward
             and backward. Its logits are then fp32, and its positions do not count padding.
+        quantize: "int8" replaces its linear layers by `kitchen.nn.Int8Linear`, for inference. Their
+            float weights are freed, so `unpatch` cannot bring them back.
+        exclude: The layers to keep in floats, or modules that contain them. Each is a name or some
+            whole parts of one, and may have wildcards: "lm_head", "layers.0", "mlp.*_proj".
+        convrot: Rotate the quantized layers, which makes them more accurate. A layer whose inputs
+            are no multiple of 4 is never rotated.
 
     Returns:
         What was replaced and what was left, with reasons. Print it.
@@ -52,20 +68,38 @@ def patch(model: nn.Module, *, deterministic: Level = None) -> Report:
     """
     _check_model(model)
     level = _level(deterministic)
-    sites = _sites(model)
+    excluded = choice.patterns(exclude)
+    _check_quantization(quantize, excluded, convrot)
     # A new thread has none of the caller's autocast, inference mode, default device or tracers.
     with ThreadPoolExecutor(1, "kitchen-probe") as thread:
-        recipes, report = thread.submit(_prepare, sites, level).result()
-    unpatch(model)
+        chosen = choice.Choice()
+        if quantize:
+            chosen = thread.submit(choice.choose, _sites(model), excluded).result()
+        conversion = Conversion(model, chosen.layers, convrot)
+        with conversion.on_trial():
+            sites = _sites(model)
+            recipes, report = thread.submit(_prepare, sites, level, chosen.reasons).result()
+    _remove(model)
     mode.forget_backends()
     for name, recipe in recipes.items():
         forward.install(sites[name].module, recipe)
+    # Last, since an earlier patch's records kept the float layers alive.
+    conversion.complete()
     return report
 
 
 def unpatch(model: nn.Module) -> None:
-    """Undo `patch`, so that the model computes its stock bits again."""
+    """Undo `patch`, so that the model computes its stock bits again.
+
+    Quantized layers stay as they are, with a warning.
+    """
     _check_model(model)
+    _remove(model)
+    if any(isinstance(module, Int8Linear) for module in model.modules()):
+        warnings.warn("the int8 layers stay: load the model again for its floats", stacklevel=2)
+
+
+def _remove(model: nn.Module) -> None:
     for module in model.modules():
         forward.remove(module)
 
@@ -86,6 +120,15 @@ def _level(deterministic: Level) -> Level:
     return deterministic
 
 
+def _check_quantization(quantize: object, exclude: tuple[str, ...], convrot: object) -> None:
+    if quantize not in ("int8", None):
+        raise ValueError(f"`quantize` must be 'int8' or None, but is {quantize!r}")
+    if not isinstance(convrot, bool):
+        raise TypeError(f"`convrot` must be a bool, but is {convrot!r}")
+    if quantize is None and (exclude or not convrot):
+        raise ValueError(f"`{'exclude' if exclude else 'convrot'}` is given, but needs `quantize`")
+
+
 def _sites(model: nn.Module) -> dict[str, Site]:
     sites = {"": Site(model, ())}
     for name, module in model.named_modules():
@@ -95,16 +138,26 @@ def _sites(model: nn.Module) -> dict[str, Site]:
     return sites
 
 
-def _prepare(sites: dict[str, Site], level: Level) -> tuple[dict[str, forward.Recipe], Report]:
+def _prepare(
+    sites: dict[str, Site], level: Level, unquantized: Mapping[str, str]
+) -> tuple[dict[str, forward.Recipe], Report]:
     # The stock code may warn about a probe's odd dtypes, which the user never passed.
     with remembering(), warnings.catch_warnings(action="ignore"):
-        verdicts = {name: _judge(site) for name, site in sites.items()}
+        verdicts = {
+            name: _noted(_judge(site), unquantized.get(name)) for name, site in sites.items()
+        }
         recipes, report = _recipes(sites, verdicts, level), _report(sites, verdicts, level)
         model = sites[""].module
         if level and (findings := rehearse(model, recipes, level)):
             reasons = {entry.name: entry.detail for entry in report.left}
             raise refusal(model, str(level), findings, reasons)
     return recipes, report
+
+
+def _noted(verdict: _Verdict, unquantized: str | None) -> _Verdict:
+    if unquantized is None or unquantized in verdict.reasons:
+        return verdict
+    return verdict._replace(reasons=(*verdict.reasons, f"not quantized: {unquantized}"))
 
 
 def _recipes(
@@ -118,7 +171,7 @@ def _recipes(
         # A wrapper's `generate` calls the transformers model inside it, and not the wrapper.
         if changes and (not name or hasattr(type(module), "main_input_name")) and _is_ours(module):
             replacements = (*replacements, Entrance())
-        if replacements:
+        if any(level or not replacement.is_stock for replacement in replacements):
             recipes[name] = share(type(module), replacements, level)
     return recipes
 
@@ -151,7 +204,8 @@ def _report(sites: dict[str, Site], verdicts: dict[str, _Verdict], level: Level)
 def _judge(site: Site) -> _Verdict:
     if isinstance(site.module, torch.jit.ScriptModule):
         return _Verdict((), ("it is compiled by TorchScript",))
-    if type(site.module).forward.__module__.startswith("kitchen.nn."):
+    is_kitchens = type(site.module).forward.__module__.startswith("kitchen.nn.")
+    if is_kitchens and not isinstance(site.module, Int8Linear):
         return _Verdict((), ("it calls Kitchen already",))
     replacements, reasons = [], []
     for recognise in RECOGNISERS:

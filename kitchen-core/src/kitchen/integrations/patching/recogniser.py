@@ -35,6 +35,11 @@ class Replacement(abc.ABC):
         return ()
 
     @property
+    def is_stock(self) -> bool:
+        """Does the module call the op as it is? Then only a bound mode needs another `forward`."""
+        return False
+
+    @property
     def absorbed(self) -> tuple[str, ...]:
         """The children whose work is now part of this module's op."""
         return ()

@@ -30,7 +30,8 @@ class Report:
     Attributes:
         replaced: The modules that now call Kitchen.
         left: The look-alikes that could not be confirmed, and the other modules that have
-            parameters of their own or no children.
+            parameters of their own or no children. After `quantize`, also each linear layer that
+            stays in floats.
         deterministic: The guarantee that is bound to the replaced modules.
     """
 

@@ -205,7 +205,7 @@ class Case:
         return None
 
 
-def close(theirs: Tensor, ours: Tensor) -> bool:
+def close(theirs: Tensor, ours: Tensor, within: float | None = None) -> bool:
     """Is a peer's result that of Kitchen, but for roundings?"""
     if ours.element_size() == 1 and ours.dtype != torch.bool:
         # Packed codes have no distance, so these are counted.
@@ -214,4 +214,5 @@ def close(theirs: Tensor, ours: Tensor) -> bool:
     if (equal := torch.equal(theirs, ours)) or not ours.is_floating_point():
         return equal
     difference = torch.linalg.vector_norm(theirs - ours, dtype=torch.float32)
-    return bool(difference <= AGREEMENT * torch.linalg.vector_norm(ours, dtype=torch.float32))
+    size = torch.linalg.vector_norm(ours, dtype=torch.float32)
+    return bool(difference <= (within or AGREEMENT) * size)

@@ -11,7 +11,8 @@ _SHAPE = (HIDDEN, HIDDEN)
 
 
 def _weight(make: Tensors, shape: Shape) -> list[Tensor]:
-    return [make.matrix(*shape)]
+    rows, width = shape
+    return [make.matrix(rows, width)]
 
 
 def packed(make: Tensors, shape: Shape) -> list[Tensor]:

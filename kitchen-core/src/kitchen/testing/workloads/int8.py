@@ -26,7 +26,8 @@ def _smoothed_in_comfy(library: ModuleType, x: Tensor, smooth: Tensor) -> Run:
 
 
 def _codes(make: Tensors, shape: Shape) -> list[Tensor]:
-    return [make.codes(*shape), make.scales(shape[0], 1)]
+    rows, width = shape
+    return [make.codes(rows, width), make.scales(rows, 1)]
 
 
 WORKLOADS = [

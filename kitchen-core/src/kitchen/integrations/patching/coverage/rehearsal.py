@@ -25,6 +25,7 @@ from kitchen.integrations.patching.coverage.watch import Finding, Watch, tensors
 from kitchen.integrations.patching.probe import summary
 from kitchen.integrations.patching.recogniser import Attribute
 from kitchen.integrations.patching.stand_in import own_tensors, settings
+from kitchen.nn import Int8Linear
 
 _LARGE = 1 << 18
 _BATCH, _LENGTH = 2, 3
@@ -46,7 +47,8 @@ def rehearse(
     try:
         with deterministic(level), watch:
             results = [t for t in tensors_in(understudy(*args, **kwargs)) if t.requires_grad]
-            if results and not watch.findings:
+            trains = not any(isinstance(module, Int8Linear) for module in understudy.modules())
+            if results and trains and not watch.findings:
                 leaves = [each for each in understudy.parameters() if each.requires_grad]
                 upstream = [_zeros(result) for result in results]
                 torch.autograd.grad(results, leaves, upstream, allow_unused=True)
@@ -108,6 +110,8 @@ def _guessed_input(model: nn.Module) -> tuple[Tensor]:
     for module in model.modules():
         if isinstance(module, nn.Embedding):
             return (torch.zeros(_BATCH, _LENGTH, dtype=torch.int64),)
+        if isinstance(module, Int8Linear):
+            return (torch.zeros(_BATCH, _LENGTH, module.in_features),)
         for tensor in own_tensors(module).values():
             if tensor.is_floating_point() and not nn.parameter.is_lazy(tensor) and tensor.ndim:
                 return (torch.zeros(_BATCH, _LENGTH, tensor.shape[-1], dtype=tensor.dtype),)

@@ -9,6 +9,7 @@ from kitchen.integrations.patching.recognisers import (
     attention,
     embedding,
     hub_kernels,
+    int8_linear,
     linear,
     loss,
     masks,
@@ -20,6 +21,7 @@ from kitchen.integrations.patching.recognisers import (
 
 RECOGNISERS: tuple[Recogniser, ...] = (
     linear.recognise,
+    int8_linear.recognise,
     embedding.recognise,
     norm.recognise,
     activation.recognise,

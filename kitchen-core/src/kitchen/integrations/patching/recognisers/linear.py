@@ -87,7 +87,11 @@ def recognise(site: Site) -> Linear | None:
     weight = module._parameters.get("weight")
     if weight is not None and type(weight) not in PLAIN_WEIGHTS:
         raise UnconfirmedError(describe_weight(weight))
-    return replace(linear, head=any(_head_of(owner) is module for owner in site.ancestors))
+    return replace(linear, head=is_head(site))
+
+
+def is_head(site: Site) -> bool:
+    return any(_head_of(owner) is site.module for owner in site.ancestors)
 
 
 def _resembles(module: nn.Module) -> bool:
