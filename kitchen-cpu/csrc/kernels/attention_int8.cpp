@@ -157,7 +157,7 @@ class Int8Products {
         codes_(scratch.take<std::int8_t>(keys.pitch)),
         panels_(scratch.take<Word>(round_up(rows, Vec::kSize) * words_)),
         query_scales_(scratch.take(round_up(rows, Vec::kSize))),
-        keys_(scratch.take<Word>(kKeyBlock * words_)) {}
+        keys_(scratch.take<Word>(words_ / simd::kLanes * kSlicePitch)) {}
 
   void take_queries(const Matrix& rows) {
     // Stale scales could be subnormal, which is slow.
@@ -176,19 +176,21 @@ class Int8Products {
   }
 
   Prefetcher take_keys(const Sequence&, Head at, Index block, Index count, Index steps) {
-    const std::int8_t* const codes = source_.codes(at, block);
-    for (Index word = 0; word < count * words_; word += simd::kLanes) {
-      simd::keep_as(keys_ + word, Engine::widened(codes + word * Engine::kDepth));
+    const std::int8_t* codes = source_.codes(at, block);
+    const Index slices = words_ / simd::kLanes;
+    for (Index key = 0; key < count; ++key) {
+      Word* const target = keys_ + key * simd::kLanes;
+      simd::Unsigned excess{};
+      for (Index slice = 0; slice < slices; ++slice, codes += kCodesInRegister<Engine>) {
+        const simd::Unsigned words = Engine::widened(codes);
+        simd::keep_as(target + slice * kSlicePitch, words);
+        if constexpr (Engine::kOffset != 0) {
+          Engine::add(excess, Engine::left(simd::Unsigned{}), words);
+        }
+      }
+      starts_[key] = -simd::joined(excess, [](auto a, auto b) KITCHEN_LAMBDA { return a + b; });
     }
     std::memcpy(key_scales_, source_.scales(at, block), count * sizeof(float));
-    for (Index key = 0; Engine::kOffset != 0 && key < count; ++key) {
-      simd::Unsigned sum{};
-      for (Index word = key * words_; word < (key + 1) * words_; word += simd::kLanes) {
-        Engine::add(sum, Engine::left(simd::Unsigned{}),
-                    simd::load_as<simd::Unsigned>(keys_ + word));
-      }
-      starts_[key] = -simd::joined(sum, [](auto a, auto b) KITCHEN_LAMBDA { return a + b; });
-    }
     return source_.ahead(at, block + 1, steps);
   }
 
@@ -202,22 +204,25 @@ class Int8Products {
  private:
   using Word = std::uint32_t;
 
+  // A slice has one register of words from each key of the block, so a tile finds its keys at
+  // constant offsets. The extra cache line spreads the slices over the sets.
+  static constexpr Index kSlicePitch = kKeyBlock * simd::kLanes + 16;
+
   template <int Rows>
   KITCHEN_INLINE void multiply_tile(Index panel, Index first, float* scores) const {
     simd::Unsigned low[Rows], high[Rows];
     unrolled<Rows>([&](auto row) KITCHEN_LAMBDA {
       low[row] = high[row] = simd::Unsigned{} + (Engine::kOffset ? starts_[first + row] : 0);
     });
-    const Index words = words_;
-    const Word* queries = panels_ + panel * Vec::kSize * words;
-    const Word* keys = keys_ + first * words;
-    for (const Word* const end = keys + words; keys < end; keys += 4, queries += 4 * Vec::kSize) {
-      unrolled<4>([&](auto word) KITCHEN_LAMBDA {
-        const auto of_low = simd::load_as<simd::Unsigned>(queries + word * Vec::kSize);
-        const auto of_high =
-            simd::load_as<simd::Unsigned>(queries + word * Vec::kSize + simd::kLanes);
+    const Word* queries = panels_ + panel * Vec::kSize * words_;
+    const Word* const end = queries + Vec::kSize * words_;
+    for (const Word* keys = keys_ + first * simd::kLanes; queries < end; keys += kSlicePitch) {
+      unrolled<simd::kLanes>([&](auto word) KITCHEN_LAMBDA {
+        const auto of_low = simd::load_as<simd::Unsigned>(queries);
+        const auto of_high = simd::load_as<simd::Unsigned>(queries + simd::kLanes);
+        queries += Vec::kSize;
         unrolled<Rows>([&](auto row) KITCHEN_LAMBDA {
-          const simd::Unsigned key = simd::Unsigned{} + keys[row * words + word];
+          const simd::Unsigned key = simd::Unsigned{} + keys[row * simd::kLanes + word];
           Engine::add(low[row], of_low, key);
           Engine::add(high[row], of_high, key);
         });
