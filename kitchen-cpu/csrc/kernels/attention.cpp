@@ -10,8 +10,10 @@
 namespace kitchen::cpu::KITCHEN_ISA {
 namespace {
 
-// The states and the queries of so many heads stay in the L2 cache.
+// A block of keys and one of values, of so many heads, stay in the L2 cache.
 constexpr Index kMostHeads = 8;
+// More floats of states than this would not fit a thread's scratch, and cost page faults.
+constexpr Index kMostSharedStates = 1 << 20;
 
 // The products of ManyRows, each one chain of fma.
 class FloatProducts {
@@ -51,11 +53,15 @@ class FewRows : Worker {
   FewRows(const Problem& problem, const View& out, const View& lse, Index rows, Index heads)
       : Worker(problem, out, lse, rows),
         state_size_(state_size(problem, rows)),
+        weights_size_(round_up(rows, kTileStep) * kKeyBlock),
+        by_token_(heads > 1 && problem.k.shared.heads_adjacent() &&
+                  problem.v.shared.heads_adjacent()),
         key_reader_(problem, problem.k, scratch_),
         panels_(scratch_.take(heads * panel_size(problem.depth))),
         keys_(scratch_.take(problem.depth * Vec::kSize)),
         states_(scratch_.take(heads * state_size_)),
-        block_state_(scratch_.take(state_size_)) {}
+        block_states_(scratch_.take(heads * state_size_)),
+        weights_(scratch_.take(heads * weights_size_)) {}
 
   static Index state_size(const Problem& problem, Index rows) {
     return round_up(rows, kTileStep) * pitch_for(problem.value_depth);
@@ -72,32 +78,97 @@ class FewRows : Worker {
 
   Range blocks() const { return queries_.blocks(); }
 
-  // Finds the state of one block alone, for one of the task's heads.
-  void run_block(Index block, Index head, float* state) {
-    head_.head = task_.keys.head + head;
+  // Finds the state of one block alone, for each of the task's heads.
+  void run_block(Index block, float* states) {
+    const Index turn = by_token_ ? task_.heads : 1;
+    for (Index first = 0; first < task_.heads; first += turn) {
+      for (Index head = first; head < first + turn; ++head) {
+        find_weights(block, head, states + head * state_size_);
+      }
+      for (Index head = first; head < first + turn; ++head) {
+        sum_values(block, head, states + head * state_size_);
+      }
+    }
+  }
+
+  // Folds the blocks, whose states `states_of(block)` returns, and stores the results.
+  template <class StatesOf>
+  void fold(StatesOf states_of) {
+    clear(states_, task_.heads * state_size_);
+    for (Index head = 0; head < task_.heads; ++head) {
+      for (Index row = 0; row < queries_.count; ++row) {
+        peak_of(states_ + head * state_size_, row) = kLowest;
+      }
+    }
+    for (Index block = blocks().begin; block < blocks().end; ++block) {
+      float* const more = states_of(block);
+      for (Index head = 0; head < task_.heads; ++head) {
+        add(states_ + head * state_size_, more + head * state_size_);
+      }
+    }
+    for (Index head = 0; head < task_.heads; ++head) {
+      Worker::select(task_, head);
+      store(states_ + head * state_size_);
+    }
+  }
+
+  void run(const Task& task) {
+    select(task);
+    fold([&](Index block) {
+      run_block(block, block_states_);
+      return block_states_;
+    });
+  }
+
+ private:
+  // Memory is the limit here, so a later operand arrives a line at a time during each product. If a
+  // token's heads are adjacent, it comes in the order of the addresses: each head of the task asks
+  // for all heads of some tokens.
+  Prefetcher ahead(KeyReader& reader, Index block, Index head, Index steps) const {
+    const Sequence& sequence = *queries_.sequence;
+    if (!by_token_) {
+      return reader.ahead(sequence, head_at(head), block, steps);
+    }
+    const Index count = smaller(kKeyBlock, sequence.kept - block * kKeyBlock);
+    const Range keys{count * head / task_.heads, count * (head + 1) / task_.heads};
+    if (keys.empty()) {
+      return {};
+    }
+    Matrix tokens = reader.read(sequence, task_.keys, in_sequence(block, keys));
+    tokens.columns.size *= task_.heads;
+    return {tokens, steps};
+  }
+
+  Head head_at(Index head) const {
+    return {task_.keys.batch, task_.keys.response, task_.keys.head + head};
+  }
+
+  // Leaves the weights of a head, and stores their peaks and totals.
+  void find_weights(Index block, Index head, float* state) {
+    head_ = head_at(head);
+    float* const weights = weights_ + head * weights_size_;
     const float* const panel = panels_ + head * panel_size(problem_.depth);
     const Index rows = queries_.count;
     const Range seen = queries_.seen(queries_.all(), block);
     const Range keys{seen.begin / Vec::kSize * Vec::kSize, seen.end};
-    const Matrix values = read(value_reader_, block, seen);
     const Matrix source = read(key_reader_, block, keys);
-    // Memory is the limit here, so the next operand arrives a line at a time during each product.
-    Prefetcher coming(values, divide_up(keys.size(), Vec::kSize) * problem_.depth / 4);
+    Prefetcher coming =
+        ahead(value_reader_, block, head, divide_up(keys.size(), Vec::kSize) * problem_.depth / 4);
     const auto fetch = [&coming]() KITCHEN_LAMBDA { coming.step(); };
     for (Index first = keys.begin; first < keys.end; first += Vec::kSize) {
       const Index count = smaller(Vec::kSize, keys.end - first);
       pack(source.with_rows(first - keys.begin, count).transposed(), keys_, Vec::kSize);
       multiply_into<1>(rows, {panel, Vec::kSize, keys_, Vec::kSize, problem_.depth}, {},
-                       scoring_.factor, scores_ + first, kKeyBlock, fetch);
+                       scoring_.factor, weights + first, kKeyBlock, fetch);
     }
 
     const bool plain = seen.size() == kKeyBlock && queries_.see_all(queries_.all(), block, seen);
     if (!plain) {
       queries_.bias_by_row(block, keys, bias_);
     }
-    scoring_.finish(scores_, plain ? nullptr : bias_, rows * kKeyBlock / Vec::kSize);
+    scoring_.finish(weights, plain ? nullptr : bias_, rows * kKeyBlock / Vec::kSize);
     for (Index row = 0; row < rows; ++row) {
-      float* const scores = scores_ + row * kKeyBlock;
+      float* const scores = weights + row * kKeyBlock;
       RowMax most;
       sum_each_vector(kKeyBlock, [&](auto at) KITCHEN_LAMBDA { most.add(at, at.load(scores)); });
       const Vec peak = ceiling(Vec(most.result()));
@@ -110,50 +181,26 @@ class FewRows : Worker {
       peak_of(state, row) = peak.low[0];
       total_of(state, row) = total.total();
     }
+  }
 
-    pack(values, values_, value_pitch_);
-    Head next = task_.keys;
-    next.head += (head + 1) % task_.heads;
-    coming = key_reader_.ahead(*queries_.sequence, next, block + (head + 1) / task_.heads,
-                               divide_up(problem_.value_depth, Vec::kSize) * seen.size() / 4);
+  void sum_values(Index block, Index head, float* state) {
+    head_ = head_at(head);
+    const float* const weights = weights_ + head * weights_size_;
+    const Range seen = queries_.seen(queries_.all(), block);
+    pack(read(value_reader_, block, seen), values_, value_pitch_);
+    const Index steps = divide_up(problem_.value_depth, Vec::kSize) * seen.size() / 4;
+    const Index next = by_token_ ? head + task_.heads : head + 1;
+    Prefetcher coming = ahead(key_reader_, block + next / task_.heads, next % task_.heads, steps);
+    const auto fetch = [&coming]() KITCHEN_LAMBDA { coming.step(); };
     const bool selects = !queries_.see_all(queries_.all(), block, seen) &&
                          !all_finite(values_, seen.size(), problem_.value_depth, value_pitch_);
     for (Index channel = 0; channel < problem_.value_depth; channel += Vec::kSize) {
       multiply_into<kKeyBlock>(
-          rows, {scores_ + seen.begin, 1, values_ + channel, value_pitch_, seen.size()},
+          queries_.count, {weights + seen.begin, 1, values_ + channel, value_pitch_, seen.size()},
           {selects ? bias_ + seen.begin : nullptr}, 1.0f, state + channel, value_pitch_, fetch);
     }
   }
 
-  // Folds the blocks, whose states `state_of(block, head)` returns, and stores the results.
-  template <class StateOf>
-  void fold(StateOf state_of) {
-    clear(states_, task_.heads * state_size_);
-    for (Index head = 0; head < task_.heads; ++head) {
-      for (Index row = 0; row < queries_.count; ++row) {
-        peak_of(states_ + head * state_size_, row) = kLowest;
-      }
-    }
-    for (Index block = blocks().begin; block < blocks().end; ++block) {
-      for (Index head = 0; head < task_.heads; ++head) {
-        add(states_ + head * state_size_, state_of(block, head));
-      }
-    }
-    for (Index head = 0; head < task_.heads; ++head) {
-      Worker::select(task_, head);
-      store(states_ + head * state_size_);
-    }
-  }
-
-  void run(const Task& task) {
-    select(task);
-    fold([&](Index block, Index head) {
-      run_block(block, head, block_state_);
-      return block_state_;
-    });
-  }
-
- private:
   void add(float* state, float* more) const {
     for (Index row = 0; row < queries_.count; ++row) {
       const Rescaling<float> rescaled(peak_of(state, row), peak_of(more, row));
@@ -188,61 +235,84 @@ class FewRows : Worker {
     }
   }
 
-  const Index state_size_;
+  const Index state_size_, weights_size_;
+  const bool by_token_;
   KeyReader key_reader_;
   Task task_{};
-  float *panels_, *keys_, *states_, *block_state_;
+  float *panels_, *keys_, *states_, *block_states_, *weights_;
 };
 
-// With too few tasks for the threads, they share the blocks of each, and fold them afterwards.
-void share_blocks(const Problem& problem, const View& out, const View& lse, const TaskList& list,
-                  Index rows, Scratch& scratch) {
+// How the work is cut up.
+struct Plan {
+  Index rows, heads;   // The most in one task.
+  bool shares_blocks;  // The threads share the blocks of each task, and fold them afterwards.
+};
+
+// In a token-major or a paged cache, to decode one head at a time would take a little from each
+// page of memory, and come back to it for every head. So a task takes as many heads as leave the
+// threads evenly loaded. With a mask it cannot, since that gives each head its own keys.
+Plan plan_for(const Problem& problem, Index threads) {
+  const Index rows = rows_in_task(problem, threads);
   const Index blocks = divide_up(problem.most_keys, kKeyBlock);
-  const Index size = FewRows::state_size(problem, rows);
-  float* const states = scratch.take(list.size() * blocks * size);
-  parallel_for(list.size() * blocks, kKeyBlock * problem.depth * 2 + 1,
+  const Index sequences = problem.batches * problem.responses;
+  const bool may_share = rows < Vec::kSize && blocks > 4;
+  const bool alike = 8 * problem.pairs >= 7 * problem.batches * problem.most_pairs;
+  const View& keys = problem.k.shared;
+  const bool scattered = problem.sequences->pages || keys.head < keys.rows.rows.stride;
+  const bool spans = scattered && !problem.mask.present() && !problem.k.own.present();
+
+  for (Index heads = spans ? smaller(problem.key_heads, kMostHeads) : 1; heads > 1; --heads) {
+    if (problem.key_heads % heads != 0) {
+      continue;
+    }
+    const Index tasks = sequences * problem.key_heads / heads;
+    const Index all_pairs = problem.pairs * problem.responses * problem.key_heads;
+    if (threads == 1 || (alike && tasks % threads == 0) ||
+        3 * threads * heads * problem.most_pairs <= all_pairs) {
+      return {rows, heads, false};
+    }
+    // A window would leave most blocks, and so most threads, with nothing to do.
+    const bool all_seen = problem.most_pairs >= problem.most_keys;
+    if (may_share && alike && all_seen && tasks * blocks >= 4 * threads &&
+        tasks * blocks * heads * FewRows::state_size(problem, rows) <= kMostSharedStates) {
+      return {rows, heads, true};
+    }
+  }
+  const Index tasks = sequences * problem.key_heads;
+  return {rows, 1, may_share && tasks < 4 * threads && tasks % threads != 0};
+}
+
+void share_blocks(const Problem& problem, const View& out, const View& lse, const TaskList& list,
+                  Plan plan, Scratch& scratch) {
+  const Index blocks = divide_up(problem.most_keys, kKeyBlock);
+  const Index size = FewRows::state_size(problem, plan.rows);
+  float* const states = scratch.take(list.size() * blocks * plan.heads * size);
+  parallel_for(list.size() * blocks, plan.heads * kKeyBlock * problem.depth * 2 + 1,
                [&](Index begin, Index end) {
-                 FewRows worker(problem, out, lse, rows, 1);
+                 FewRows worker(problem, out, lse, plan.rows, plan.heads);
                  for (Index item = begin; item < end; ++item) {
                    const Index block = item % blocks;
                    if (item == begin || block == 0) {
                      worker.select(list[item / blocks]);
                    }
                    if (block >= worker.blocks().begin && block < worker.blocks().end) {
-                     worker.run_block(block, 0, states + item * size);
+                     worker.run_block(block, states + item * plan.heads * size);
                    }
                  }
                });
-  parallel_for(list.size(), blocks * size, [&](Index begin, Index end) {
-    FewRows worker(problem, out, lse, rows, 1);
-    for (Index task = begin; task < end; ++task) {
-      worker.select(list[task]);
-      worker.fold([&](Index block, Index) { return states + (task * blocks + block) * size; });
+  parallel_for(list.size() * plan.heads, blocks * size, [&](Index begin, Index end) {
+    FewRows worker(problem, out, lse, plan.rows, 1);
+    for (Index item = begin; item < end; ++item) {
+      const Index index = item / plan.heads, head = item % plan.heads;
+      Task task = list[index];
+      task.keys.head += head;
+      task.heads = 1;
+      worker.select(task);
+      worker.fold([&](Index block) {
+        return states + ((index * blocks + block) * plan.heads + head) * size;
+      });
     }
   });
-}
-
-// Where the heads of a token or of a page lie side by side, to decode one head at a time would take
-// a little from each page of memory, and come back to it for every head. So a task takes several
-// heads, as long as the threads stay evenly loaded. Only a mask gives heads different keys.
-Index heads_in_task(const Problem& problem, Index threads) {
-  const View& keys = problem.k.shared;
-  const bool side_by_side = problem.sequences->pages || keys.head < keys.rows.rows.stride;
-  if (!side_by_side || problem.mask.present()) {
-    return 1;
-  }
-  const bool alike = problem.pairs * 8 >= problem.batches * problem.most_pairs * 7;
-  Index heads = smaller(problem.key_heads, kMostHeads);
-  for (; heads > 1 && threads > 1; --heads) {
-    const Index tasks = problem.batches * problem.responses * divide_up(problem.key_heads, heads);
-    const bool even = alike && problem.key_heads % heads == 0 && tasks % threads == 0;
-    const bool short_enough = problem.most_pairs * heads * threads * 4 <=
-                              problem.pairs * problem.responses * problem.key_heads;
-    if (even || short_enough) {
-      break;
-    }
-  }
-  return heads;
 }
 
 // `options` start at `causal`, and the results follow so many inputs.
@@ -252,18 +322,17 @@ void forward(Form form, const Tensor* tensors, int inputs, const double* options
   const View out = problem.like_queries(tensors[inputs]);
   const View lse = problem.like_lse(tensors[inputs + 1]);
   const Index threads = threads_for_attention(problem);
-  const Index rows = rows_in_task(problem, threads), heads = heads_in_task(problem, threads);
-  const TaskList list(problem, rows, heads, scratch);
-  if (rows < Vec::kSize && heads == 1 && list.size() < 4 * threads && list.size() % threads != 0 &&
-      problem.most_keys > 4 * kKeyBlock) {
-    return share_blocks(problem, out, lse, list, rows, scratch);
+  const Plan plan = plan_for(problem, threads);
+  const TaskList list(problem, plan.rows, plan.heads, scratch);
+  if (plan.shares_blocks) {
+    return share_blocks(problem, out, lse, list, plan, scratch);
   }
   Tasks tasks(list.size());
   tasks.run(threads, [&] {
-    FewRows few(problem, out, lse, smaller(rows, Vec::kSize), heads);
+    FewRows few(problem, out, lse, smaller(plan.rows, Vec::kSize), plan.heads);
     std::optional<ManyRows<FloatProducts>> many;
-    if (rows >= Vec::kSize) {
-      many.emplace(problem, out, lse, rows);
+    if (plan.rows >= Vec::kSize) {
+      many.emplace(problem, out, lse, plan.rows);
     }
     for (Index index; tasks.take(index);) {
       const Task task = list[index];

@@ -49,8 +49,8 @@ struct Task {
 // Numbers the tasks. Late queries see most keys, so they come first.
 class TaskList {
  public:
-  // A task has up to `rows` rows. In a sequence with fewer rows than a vector has lanes, it has up
-  // to `heads` heads.
+  // A task has up to `rows` rows. In a sequence with fewer rows than a vector has lanes, it has
+  // `heads` heads, which divides their number.
   TaskList(const Problem& problem, Index rows, Index heads, Scratch& scratch)
       : problem_(problem),
         rows_(rows),
@@ -58,7 +58,7 @@ class TaskList {
         firsts_(scratch.take<Index>(problem.batches + 1)) {
     firsts_[0] = 0;
     for (Index batch = 0; batch < problem.batches; ++batch) {
-      const Index spans = divide_up(problem.key_heads, heads_of(batch));
+      const Index spans = problem.key_heads / heads_of(batch);
       firsts_[batch + 1] = firsts_[batch] + tiles(batch) * problem.responses * spans;
     }
   }
@@ -76,7 +76,7 @@ class TaskList {
     const Index first = (tiles(batch) - 1 - tile % tiles(batch)) * rows_;
     const Index head = tile / tiles(batch) * heads_of(batch);
     return {{batch, index % problem_.responses, head},
-            smaller(heads_of(batch), problem_.key_heads - head),
+            heads_of(batch),
             {first, smaller(first + rows_, rows_of(batch))}};
   }
 

@@ -156,24 +156,30 @@ void Problem::read_padding(const Tensor& kept, Scratch& scratch) {
   }
 }
 
-Matrix KeyReader::read_pages(const Index* pages, Index head, Range keys) {
+Matrix KeyReader::read_pages(const Sequence& sequence, Index head, Range keys) {
   const View& cache = views_.shared;
-  const Side slots = cache.rows.rows;
-  pages += keys.begin / slots.size;
-  Index slot = keys.begin % slots.size;
-  for (Index key = 0; key < keys.size(); slot = 0) {
-    Index offset = cache.offset({*pages++, 0, head}, slot);
-    for (const Index end = smaller(keys.size(), key + slots.size - slot); key < end; ++key) {
-      offsets_[key] = offset;
-      offset += slots.stride;
+  const Index block = keys.begin / kKeyBlock, first = block * kKeyBlock;
+  Slots& slots = slots_[block % 2];
+  if (slots.sequence != &sequence || slots.block != block) {
+    slots.sequence = &sequence;
+    slots.block = block;
+    const Side page = cache.rows.rows;
+    const Index count = smaller(kKeyBlock, sequence.keys - first);
+    const Index* pages = sequence.pages + first / page.size;
+    for (Index key = 0, slot = first % page.size; key < count; slot = 0) {
+      Index offset = cache.offset({*pages++, 0, 0}, slot);
+      for (const Index end = smaller(count, key + page.size - slot); key < end; ++key) {
+        slots.offsets[key] = offset;
+        offset += page.stride;
+      }
     }
   }
-  return cache.listed(keys.size(), offsets_);
+  return cache.listed(keys.size(), slots.offsets + keys.begin - first).moved(head * cache.head);
 }
 
 Matrix KeyReader::read(const Sequence& sequence, Head at, Range keys) {
   if (sequence.pages) {
-    return read_pages(sequence.pages, at.head, keys);
+    return read_pages(sequence, at.head, keys);
   }
   if (sequence.places) {
     for (Index key = 0; key < keys.size(); ++key) {

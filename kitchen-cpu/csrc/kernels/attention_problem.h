@@ -25,6 +25,9 @@ struct View {
   View(const Tensor& tensor, const char* axes);
 
   bool present() const { return rows.present(); }
+  bool heads_adjacent() const {
+    return rows.columns.adjacent(rows.dtype) && head == rows.columns.size * rows.columns.stride;
+  }
 
   Index offset(Head at, Index token = 0) const {
     return at.batch * batch + at.response * response + at.head * head + token * rows.rows.stride;
@@ -121,13 +124,21 @@ class KeyReader {
   }
 
  private:
-  Matrix read_pages(const Index* pages, Index head, Range keys);
+  // Where the keys of a block lie in a paged cache, in the first head.
+  struct Slots {
+    const Sequence* sequence = nullptr;
+    Index block = 0;
+    Index offsets[kKeyBlock];
+  };
+
+  Matrix read_pages(const Sequence& sequence, Index head, Range keys);
   Index pitch() const { return pitch_for(views_.shared.rows.columns.size); }
 
   const KeyViews& views_;
   Index shared_keys_;
   float* joined_;
   Index offsets_[kKeyBlock];
+  Slots slots_[2];  // Of the even and the odd block that were last read.
 };
 
 }  // namespace kitchen::cpu::KITCHEN_ISA
