@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "runtime/call.h"
+#include "runtime/dot_unit.h"
 #include "runtime/memory.h"
 #include "runtime/threads.h"
 
@@ -230,6 +231,8 @@ NB_MODULE(_native, module) {
   module.def("instruction_sets", instruction_sets);
   module.def("kernel_names", kernel_names);
   module.def("find", find);
+  module.def("dot_unit", [](int lanes) { return static_cast<int>(dot_unit(lanes)); });
+  module.def("limit_dot_unit", [](int best) { limit_dot_unit(static_cast<DotUnit>(best)); });
   module.def("use_thread_pool", [](std::uintptr_t parallel_for, std::uintptr_t thread_count) {
     use_thread_pool({reinterpret_cast<decltype(ThreadPool::parallel_for)>(parallel_for),
                      reinterpret_cast<decltype(ThreadPool::thread_count)>(thread_count)});

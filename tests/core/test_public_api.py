@@ -10,7 +10,9 @@ import kitchen.backend
 from kitchen.backend import ops
 
 MODULES = pytest.mark.parametrize(
-    "module", [kitchen, kitchen.backend, kitchen.nn], ids=lambda module: module.__name__
+    "module",
+    [kitchen, kitchen.backend, kitchen.nn, kitchen.quant],
+    ids=lambda module: module.__name__,
 )
 
 
@@ -41,8 +43,8 @@ def test_every_function_of_an_op_is_exported():
     own = [op for op in ops if op.reference.__module__.startswith("kitchen.")]  # Not a plugin's.
     functions = {name: function for op in own for name, function in op.functions.items()}
     assert "rms_norm" in functions
-    assert {name: getattr(kitchen, name, None) for name in functions} == functions
-    assert set(functions) <= set(kitchen.__all__)
+    exported = {name: getattr(m, name) for m in (kitchen, kitchen.quant) for name in m.__all__}
+    assert {name: exported.get(name) for name in functions} == functions
 
 
 def test_the_version_is_the_distributions():

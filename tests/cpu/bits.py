@@ -39,7 +39,7 @@ def assert_same(result, expected):
 
 def same_bits(a, b):
     """Unlike `torch.equal`, this tells the zeros apart, and a NaN equals itself."""
-    integer = {2: torch.int16, 4: torch.int32}[a.element_size()]
+    integer = {1: torch.int8, 2: torch.int16, 4: torch.int32}[a.element_size()]
     return a.dtype == b.dtype and torch.equal(a.detach().view(integer), b.detach().view(integer))
 
 

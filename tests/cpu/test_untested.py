@@ -5,13 +5,25 @@ import pytest
 import kitchen.testing
 from cpu import as_on_arm
 from kitchen.backend import ops, register, unregister
-from kitchen_cpu import _native, kernels, untested
+from kitchen_cpu import _native, dot_units, kernels, untested
 
 
-@pytest.mark.parametrize("name", ["generic", "avx2", "avx512", "neon"])
-def test_the_kernels_that_never_ran_on_hardware_are_marked(name):
+@pytest.mark.parametrize(
+    ("name", "units", "expected"),
+    [
+        ("generic", (), set()),
+        ("avx2", (), set()),
+        ("avx2", ("AVX-VNNI",), {"int8_linear"}),
+        ("avx512", (), {"int8_linear", "dynamic_quant", "scaled_mm_nvfp4"}),
+        ("neon", (), {"int8_linear", "dynamic_quant", "scaled_mm_nvfp4", "linear"}),
+    ],
+)
+def test_the_kernels_that_never_ran_on_hardware_are_marked(monkeypatch, name, units, expected):
+    monkeypatch.setattr(dot_units, "present", lambda instruction_set: units)
     table = untested.marked(kernels.table(lambda op: None), name)
-    assert {kernel.untested for kernel in table} == {name == "neon"}
+    found = {kernel.op.name for kernel in table if kernel.untested}
+    assert found & {"int8_linear", "dynamic_quant", "scaled_mm_nvfp4", "linear"} == expected
+    assert (len(found) == len(table)) == (name == "neon")
 
 
 def test_the_fingerprint_follows_the_instruction_set_and_the_build(monkeypatch, tmp_path):

@@ -50,8 +50,12 @@ DotUnit for_avx2() {
 }
 
 DotUnit present(int lanes) {
-  static const DotUnit wide = for_avx512(), narrow = for_avx2();
-  return lanes == 16 ? wide : lanes == 8 ? narrow : DotUnit::kPairs;
+  if (lanes == 16) {
+    static const DotUnit unit = for_avx512();
+    return unit;
+  }
+  static const DotUnit unit = for_avx2();
+  return lanes == 8 ? unit : DotUnit::kPairs;
 }
 #elif defined(KITCHEN_ARM) && defined(__linux__)
 DotUnit present(int) {

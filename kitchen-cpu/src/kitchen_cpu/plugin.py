@@ -51,6 +51,13 @@ def _kernels() -> list[Kernel]:
     return untested.marked(ranked, _instruction_set())
 
 
+def _describe() -> str:
+    from kitchen_cpu import dot_units
+
+    best = dot_units.present(_instruction_set())[-1:]
+    return ", int8 by ".join((f"{_instruction_set()} kernels", *best))
+
+
 def _fingerprint(device: torch.device) -> str:
     from kitchen_cpu import untested
 
@@ -65,6 +72,6 @@ def kitchen_backend() -> Backend:
         priority=100,
         probe=_probe,
         kernels=_kernels,
-        describe=lambda: f"{_instruction_set()} kernels",
+        describe=_describe,
         fingerprint=_fingerprint,
     )

@@ -9,16 +9,28 @@ from pathlib import Path
 import torch
 
 from kitchen.backend import Kernel, digest_of_files
-from kitchen_cpu import _native
+from kitchen_cpu import _native, dot_units
 
-_ONLY_EMULATED = ("neon",)
+_WITH_DOT_UNIT = ("int8_product", "int8_attention")
+_QUANTIZED = (*_WITH_DOT_UNIT, "quant", "block_product")
+
+
+def _only_emulated(family: str, instruction_set: str) -> bool:
+    if instruction_set == "avx512":
+        return family in _QUANTIZED
+    if instruction_set == "avx2":
+        return family in _WITH_DOT_UNIT and bool(dot_units.present(instruction_set))
+    return instruction_set == "neon"
 
 
 def marked(kernels: Iterable[Kernel], instruction_set: str) -> list[Kernel]:
     """Return the kernels, with `untested` set where it applies."""
-    if instruction_set not in _ONLY_EMULATED:
-        return list(kernels)
-    return [dataclasses.replace(kernel, untested=True) for kernel in kernels]
+    return [
+        dataclasses.replace(kernel, untested=True)
+        if _only_emulated(kernel.op.family, instruction_set)
+        else kernel
+        for kernel in kernels
+    ]
 
 
 def fingerprint(instruction_set: str) -> str:

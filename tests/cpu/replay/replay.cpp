@@ -1,5 +1,5 @@
 // Runs kernel calls that arrive on standard input, so that a build for another architecture can
-// serve the tests from inside an emulator. test_neon.py writes the other end.
+// serve the tests from inside an emulator. client.py writes the other end.
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
@@ -53,6 +53,7 @@ int main(int, char** arguments) {
     for (int index = 0; index < kMaxTensors; ++index) {
       const auto& sent = request.tensors[index];
       Tensor& tensor = call.tensors[index];
+      memory[index].reserve(1);  // Even an empty one has an address.
       memory[index].resize(sent.bytes);
       if (std::fread(memory[index].data(), 1, sent.bytes, stdin) != memory[index].size()) {
         return 1;
