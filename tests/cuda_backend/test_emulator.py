@@ -30,6 +30,12 @@ BARRIERS = [
         pytest.param("attention_tiles.cuh", number, "attention/portable/latent*", marks=SLOW)
         for number in range(4)
     ),
+    *(
+        pytest.param("attention_split.cuh", number, "paged_attention/portable/*", marks=SLOW)
+        for number in range(4)
+    ),
+    pytest.param("quant_scales.cuh", 0, "dynamic_quant/portable/*", marks=SLOW),
+    pytest.param("convrot.cuh", 0, "quantize_convrot_w4a4_weight/portable/*", marks=SLOW),
 ]
 
 
@@ -56,7 +62,7 @@ def test_a_removed_barrier_fails_the_kit(header, number, cases):
     code = f"from cuda_backend import test_emulator as t; print({call})"
     tests = Path(__file__).parents[1]
     done = subprocess.run([sys.executable, "-c", code], cwd=tests, capture_output=True, text=True)
-    crashed = header == "attention_problem.cuh" and done.returncode < 0
+    crashed = header in ("attention_problem.cuh", "attention_split.cuh") and done.returncode < 0
     assert crashed or "has the digest" in done.stdout, done.stdout + done.stderr
 
 

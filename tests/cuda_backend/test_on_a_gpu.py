@@ -46,6 +46,24 @@ def test_a_graph_replays_a_shape_that_was_new_when_it_was_captured(gpu):
     assert torch.equal(found, layer(x, weight))
 
 
+def test_a_graph_of_a_decoding_step_follows_the_lengths(gpu):
+    q, new = torch.randn(2, 8, 64, device=gpu), torch.randn(2, 2, 64, device=gpu)
+    k, v = torch.randn(2, 100, 16, 2, 64, device=gpu)
+    table, slots = torch.arange(100, device=gpu).view(2, 50), torch.tensor([0, 800], device=gpu)
+    lengths, graph = torch.ones_like(slots), torch.cuda.CUDAGraph()
+
+    def step():
+        kitchen.store_kv_(new, new, k, v, slots + lengths - 1)
+        return kitchen.paged_attention(q, k, v, table, lengths)
+
+    step()
+    with torch.cuda.graph(graph):
+        found = step()
+    lengths.copy_(torch.tensor([800, 70]))
+    graph.replay()
+    assert torch.equal(found, step())
+
+
 def test_a_bad_id_trips_a_device_assert(gpu):
     code = f"""
 import torch, kitchen

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import kitchen
-from kitchen.backend import PORTABLE, TensorMeta, ops
+from cuda_backend.served import SERVED
+from kitchen.backend import PORTABLE, TensorMeta
 from kitchen.dispatch.explain import describe_call
 from kitchen_cuda import plugin
 from kitchen_cuda.runtime import nvrtc
@@ -72,10 +73,9 @@ def test_what_it_cannot_serve_is_declined(x, reason):
     assert verdict.status == "declined" and reason in verdict.reason
 
 
-def test_every_op_has_a_portable_kernel_that_is_marked_untested():
+def test_every_op_but_the_quantized_products_has_a_portable_kernel_marked_untested():
     table = plugin.kitchen_backend().kernels()
-    core = {op for op in ops if op.reference.__module__.startswith("kitchen.")}
-    assert {kernel.op for kernel in table} == core
+    assert {kernel.op.name for kernel in table} == SERVED
     assert all(kernel.untested and kernel.guarantee is PORTABLE for kernel in table)
 
 

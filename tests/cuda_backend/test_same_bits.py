@@ -7,9 +7,11 @@ import torch
 
 import kitchen
 from cpu.bits import FLOATS, same_bits
-from devices import calls
+from devices import calls, inference_calls
 from integrations.conftest import LLAMA_CALLS, build  # noqa: F401 (a fixture)
-from kitchen_cuda.families import linear_logp
+from kitchen_cuda.families import convrot, linear_logp
+
+FAMILIES = calls.FAMILIES + inference_calls.FAMILIES
 
 
 @pytest.fixture
@@ -29,7 +31,7 @@ def agree(target, on_the_cpu):
 def test_every_variant_of_every_kernel(target, agree):
     reverse = bool(target.emulator and target.emulator.reverse)
     for index, (dtype, even) in enumerate((d, e) for d in FLOATS for e in (True, False)):
-        for family in calls.FAMILIES:
+        for family in FAMILIES:
             for call in family(calls.Maker(2 * index + reverse, dtype, even)):
                 agree(*call)
     if reverse:  # With one multiprocessor, even the largest tile runs.
@@ -37,7 +39,7 @@ def test_every_variant_of_every_kernel(target, agree):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", calls.FAMILIES, ids=lambda family: family.__name__)
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 def test_more_seeds(family, agree):
     for seed in range(100, 112):
         for call in family(calls.Maker(seed, FLOATS[seed % 3], even=seed % 2 == 0)):
@@ -57,6 +59,14 @@ def test_linear_logp_in_several_chunks(tokens, vocabulary, agree, monkeypatch):
     hidden, targets = make(tokens, 9), make.below(vocabulary, tokens)
     hidden[1], targets[1] = torch.nan, -100
     agree(kitchen.linear_logp, hidden, make(vocabulary, 9), targets, make(vocabulary))
+
+
+@pytest.mark.parametrize("group", [64, 1024, pytest.param(65536, marks=pytest.mark.slow)])
+def test_rows_that_shared_memory_cannot_hold_take_turns(group, agree, monkeypatch):
+    width = max(group, 2**14)
+    monkeypatch.setattr(convrot, "WORK_BYTES", 2 * 4 * width)
+    for call in inference_calls.rotations(calls.Maker(0, torch.float16, True), 3, width, group):
+        agree(*call)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

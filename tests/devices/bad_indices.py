@@ -44,6 +44,53 @@ FAULTS = {
     ],
 }
 
+PAGES, BLOCKS, LENGTHS = torch.ones(4, 3, 1, 8), tensor([[0, 1], [2, 3]]), tensor([4, 6])
+OPTIONS = (True, None, None, None, None, False)
+
+
+def paged(table=BLOCKS, lengths=LENGTHS, starts=None, longest=None, heads=1):
+    q = torch.ones(2 if starts is None else 5, heads, 8)
+    return ops.paged_attention, q, PAGES, PAGES, table, lengths, starts, longest, *OPTIONS
+
+
+def decode(lengths, queries=1):
+    keys = torch.ones(2, 1, 6, 8)
+    return ops.decode_attention, torch.ones(2, 1, queries, 8), keys, keys, lengths, *OPTIONS
+
+
+def store(slots, step=1):
+    new = torch.ones(2, 1, 8 * step)[..., ::step]
+    return ops.store_kv_, new, new, PAGES.clone(), PAGES.clone(), slots
+
+
+#: Those of the quantized and serving ops. Many heads or queries may take another kernel.
+INFERENCE_FAULTS = {
+    "`slots` must lie within": [
+        store(tensor([0, bad]), step) for bad in (12, FAR, 2**63 - 1) for step in (1, 2)
+    ],
+    "`block_table` must name": [
+        *(
+            call
+            for table in (tensor([[0, 1], [2, bad]]) for bad in (4, -1, FAR))
+            for call in (paged(table), paged(table, starts=GOOD, heads=40))
+        ),
+        paged(tensor([[0] * 2100, [0] * 2099 + [4]]).int(), tensor([0, 6298])),
+    ],
+    "`kv_lengths` must be": [
+        call
+        for lengths in (tensor([4, bad]) for bad in (7, -1, FAR, 2**63 - 1, -(2**63)))
+        for call in (paged(lengths=lengths), decode(lengths), decode(lengths, 40))
+    ],
+    "must rise from 0": [
+        paged(starts=tensor(bad)) for bad in ([1, 2, 5], [0, 2, 4], [0, 6, 5], [0, -FAR, 5])
+    ],
+    "no sequence may be longer": [paged(starts=GOOD, longest=2)],
+    "`token_counts` must add up": [
+        (ops.dynamic_quant, TABLE, TABLE[:3], tensor(bad), 0)
+        for bad in ([1, 2, 1], [1, 2, 3], [3, -1, 3], [2**63 - 1, 2**63 - 1, 7])
+    ],
+}
+
 
 def run(kernels, op, *arguments):
     call = describe_call(op, *arguments)

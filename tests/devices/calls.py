@@ -1,4 +1,4 @@
-"""Seeded calls of every op, for comparing two backends."""
+"""Seeded calls of every op that trains, for comparing two backends."""
 
 import itertools
 import random
@@ -138,8 +138,13 @@ FAMILIES = [activations, norms, rope, products, attention, tokens]
 
 def moved(tensor, device):
     """Keep the strides and the offset, as `Tensor.to` does not."""
-    storage = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage()).to(device)
+    storage = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+    storage = storage.to(device, copy=True)
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def as_bytes(results):
+    return [x.detach().cpu().reshape(-1).contiguous().view(torch.uint8) for x in results]
 
 
 def run(function, inputs, device="cpu"):
@@ -147,7 +152,8 @@ def run(function, inputs, device="cpu"):
     inputs = [moved(tensor, device).requires_grad_(tensor.is_floating_point()) for tensor in inputs]
     results = function(*inputs)
     results = list(results) if isinstance(results, tuple) else [results]
-    if leaves := [tensor for tensor in inputs if tensor.requires_grad]:
+    if any(result.requires_grad for result in results):
+        leaves = [tensor for tensor in inputs if tensor.requires_grad]
         upstream = [result.detach().nan_to_num(neginf=0) for result in results]
         results += torch.autograd.grad(results, leaves, upstream)
-    return [result.detach().cpu().reshape(-1).view(torch.uint8) for result in results]
+    return as_bytes(results)

@@ -16,12 +16,18 @@ from kitchen.backend import BELOW_TORCH, DESCRIBABLE, PORTABLE, Call, Kernel, Op
 from kitchen_cuda.families import (
     activation,
     attention,
+    attention_cached,
+    attention_int8,
+    cache,
+    convrot,
     embedding,
     linear_logp,
     logp,
     norm,
     positions,
     product,
+    quant,
+    quant_blocks,
     rope,
     softmax,
     sums,
@@ -55,6 +61,8 @@ def _tokens(call: Call) -> int:
     q, axis = call["q"], 0 if "varlen" in call.op.name else -2
     names = ("k_prefix", "k") if "prefix" in call.op.name else ("k",)
     queries = math.prod(q.shape[-3:-1])
+    if call.op is ops.paged_attention:
+        return int(max(queries, call["block_table"].shape[1] * call["k_cache"].shape[1]))
     return max(queries, sum(call[name].shape[axis] for name in names if call[name]))
 
 
@@ -103,6 +111,19 @@ _BOUND_BY_MEMORY: dict[Op, _Plan] = {
     ops.embedding_backward: embedding.embedding_backward,
     ops.logp: logp.logp,
     ops.logp_backward: logp.logp_backward,
+    ops.store_kv_: cache.store_kv,
+    ops.dynamic_quant: quant.dynamic_quant,
+    ops.quantize_int8_tensorwise: quant.quantize_int8_tensorwise,
+    ops.dequantize_int8_simple: quant.dequantize,
+    ops.quantize_per_tensor_fp8: quant.quantize_fp8,
+    ops.dequantize_per_tensor_fp8: quant.dequantize,
+    ops.stochastic_rounding_fp8: quant.round_to_fp8,
+    ops.quantize_nvfp4: quant_blocks.quantize_nvfp4,
+    ops.dequantize_nvfp4: quant_blocks.dequantize_nvfp4,
+    ops.quantize_mxfp8: quant_blocks.quantize_mxfp8,
+    ops.dequantize_mxfp8: quant_blocks.dequantize_mxfp8,
+    ops.quantize_convrot_w4a4_weight: convrot.quantize,
+    ops.dequantize_convrot_w4a4_weight: convrot.dequantize,
 }
 
 # cuBLAS and PyTorch's attention use tensor cores, which cannot be portable, so these rank below.
@@ -119,6 +140,9 @@ _BOUND_BY_ARITHMETIC: dict[Op, tuple[_Plan, Predicate]] = {
     ops.attention_backward: (attention.batched_backward, _SHORT_SEQUENCE),
     ops.attention_varlen_backward: (attention.packed_backward, _SHORT_SEQUENCE),
     ops.prefix_shared_attention_backward: (attention.shared_backward, _SHORT_SEQUENCE),
+    ops.decode_attention: (attention_cached.decode, _SHORT_SEQUENCE),
+    ops.paged_attention: (attention_cached.paged, _SHORT_SEQUENCE),
+    ops.int8_attention: (attention_int8.int8_attention, _SHORT_SEQUENCE),
 }
 
 

@@ -1,9 +1,7 @@
-// out = softmax(scores) @ v, one block of 64 keys at a time. docs/numerics.md has each operation.
-//
-// A block of keys has its own peak, an integer, and its own sums about that peak. Blocks fold left
-// to right by exact powers of two.
+// out = softmax(scores) @ v, for a tile of 64 queries, one block of 64 keys at a time.
 #pragma once
 
+#include "attention_fold.cuh"
 #include "attention_tiles.cuh"
 #include "teams.cuh"
 
@@ -20,24 +18,25 @@ KITCHEN_INLINE float sum_of_block(Lanes<4> x) {
   return WithinWarp<4>::fold(x);
 }
 
-KITCHEN_INLINE void attention(const Attention& call) {
+// `dots(tiles, q, k, first key)` returns the products of a block, from the rows that a thread
+// loads.
+template <class Dots>
+KITCHEN_INLINE void attend(const Attention& call, const Queries& queries, Dots dots) {
   __shared__ Tiles::Memory memory;
   const Problem& problem = call.problem;
   const Index width = call.out.width();
-  const Queries queries(problem, width);
   if (queries.count <= 0) {
     return;
   }
   Tiles tiles(memory, queries.count);
   const Row<Any> q = queries.row(problem.q, loaded_row());
   const Span keys = queries.keys();
-  Lanes<4> peaks = kLowest, totals = 0.0f;
+  Weights folded[4];
   Tile<> sums[kChannelTiles] = {};
 
   for (int first = keys.begin; first < keys.end; first += kKeyBlock) {
-    Tile<> weights =
-        tiles.dots(q, queries.key_row(problem.k, problem.own_k, first, keys), problem.q.width());
-    Lanes<4> old_factors, block_factors;
+    Tile<> weights = dots(tiles, q, queries.key_row(problem.k, problem.own_k, first, keys), first);
+    Rescale rescales[4];
     unrolled<4>([&](int row) {
       Score scores[4];
       float block_peak = kLowest;
@@ -49,21 +48,14 @@ KITCHEN_INLINE void attention(const Attention& call) {
       const auto powers =
           Lanes<4>::of([&](int i) { return portable::exp2(scores[i].value - block_peak); });
       weights[row] = Lanes<4>::of([&](int i) { return scores[i].seen ? powers[i] : kSkipped; });
-      const float peak = greater(peaks[row], block_peak);
-      old_factors.lane[row] = portable::exp2(peaks[row] - peak);
-      block_factors.lane[row] = portable::exp2(block_peak - peak);
-      peaks.lane[row] = peak;
-      totals.lane[row] =
-          fused(sum_of_block(powers), block_factors[row], totals[row] * old_factors[row]);
+      rescales[row] = folded[row].add({block_peak, sum_of_block(powers)});
     });
     tiles.set_weights(weights);
     const Row<Any> v = queries.key_row(problem.v, problem.own_v, first, keys);
     each_channel_tile(queries.first_channel, width, [&](int tile, Index channel) {
       Tile<> more{};
       tiles.add_weighted(more, v, channel, width);
-      unrolled<4>([&](int row) {
-        sums[tile][row] = fused(more[row], block_factors[row], sums[tile][row] * old_factors[row]);
-      });
+      unrolled<4>([&](int row) { sums[tile][row] = rescales[row](sums[tile][row], more[row]); });
     });
   }
 
@@ -72,16 +64,21 @@ KITCHEN_INLINE void attention(const Attention& call) {
     if (index >= queries.count) {
       return;
     }
-    const float total = totals[row];
     each_channel_tile(queries.first_channel, width, [&](int tile, Index channel) {
-      const auto result = [&](int i) { return total <= 0.0f ? 0.0f : sums[tile][row][i] / total; };
+      const auto result = [&](int i) { return folded[row].result(sums[tile][row][i]); };
       store_within(queries.row(call.out, index), channel + tile_column(), width,
-                   Lanes<4>::of(result) + 0.0f);
+                   Lanes<4>::of(result));
     });
     if (call.lse.present() && queries.first_channel + tile_column() == 0) {
-      Row<float>{queries.row(call.lse, index).data}.store(
-          At<1>{0}, fused(peaks[row], portable::kLn2, portable::log(total)));
+      folded[row].store_lse(queries.row(call.lse, index));
     }
+  });
+}
+
+KITCHEN_INLINE void attention(const Attention& call) {
+  const Queries queries(call.problem, call.out.width());
+  attend(call, queries, [&](Tiles& tiles, Row<Any> q, Row<Any> k, int) {
+    return tiles.dots(q, k, call.problem.q.width());
   });
 }
 

@@ -178,7 +178,7 @@ KITCHEN_INLINE void attention_key_gradient(const AttentionBackward& call) {
         unrolled<4>([&](int row) {
           const int place = top + tile_row() + row;
           float& weight = weights[row].lane[column];
-          const Score score = problem.score(weight, span.has(numbers[row]), [&] {
+          const Score score = problem.masked(problem.score(weight, span.has(numbers[row])), [&] {
             return problem.mask_element(head, query, place);
           });
           if constexpr (What == Of::kKeys) {

@@ -1,4 +1,4 @@
-// The three forms of attention as one problem: which keys each query sees, and their scores.
+// The forms of attention as one problem: which keys each query sees, and their scores.
 //
 // A key has a place in its sequence. Those that are no padding also have a number, from 0, and the
 // blocks of the sum follow the numbers. A query sees a range of numbers, less what `mask` hides.
@@ -48,8 +48,12 @@ struct Problem {
   Tensor q, k, v, own_k, own_v, mask;
   Tensor query_starts, key_starts;  // Of packed sequences.
   Tensor numbering;                 // See `number_keys`.
+  Tensor lengths;                   // Of the sequences in a cache.
+  Tensor table;                     // Their pages, which k and v have in place of a batch.
   Index batches, responses, key_heads, group;
   Index queries, keys, shared_keys, window;
+  Index page_size;
+  Index few;  // The tiles leave a sequence with no more queries to attention_split.cuh.
   float factor, cap, scale;
   bool causal, caps;
 
@@ -58,9 +62,13 @@ struct Problem {
                    nullptr, nullptr};
     if (query_starts.present()) {
       found.first_query = integer(query_starts, batch);
-      found.first_key = integer(key_starts, batch);
       found.queries = static_cast<int>(integer(query_starts, batch + 1) - found.first_query);
+    }
+    if (key_starts.present()) {
+      found.first_key = integer(key_starts, batch);
       found.keys = static_cast<int>(integer(key_starts, batch + 1) - found.first_key);
+    } else if (lengths.present()) {
+      found.keys = static_cast<int>(integer(lengths, batch));
     } else if (numbering.present()) {
       found.before = reinterpret_cast<const int*>(numbering.data) + batch * numbering.width();
       found.places = found.before + keys + 1;
@@ -92,22 +100,35 @@ struct Problem {
     return {larger(0, end - static_cast<int>(window)), end};
   }
 
+  KITCHEN_INLINE Index page(Index batch, Index column) const {
+    return integer_at(table, batch * table.strides[kRank - 2] + column * table.step());
+  }
+
   // A row of the keys or of the values.
   KITCHEN_INLINE Row<Any> key_row(const Tensor& shared, const Tensor& own, const Sequence& sequence,
                                   Head at, int place) const {
+    if (table.present()) {
+      at.batch = page(at.batch, place / static_cast<int>(page_size));
+      place %= static_cast<int>(page_size);
+    }
     return place < shared_keys ? row_of(shared, at, sequence.first_key + place)
                                : row_of(own, at, place - shared_keys);
   }
 
-  // `in_span` says whether the query sees the key, but for the mask. If not, that is not read.
-  template <class MaskElement>
-  KITCHEN_INLINE Score score(float product, bool in_span, MaskElement mask_element) const {
-    Score result{product * factor, 0.0f, in_span};
+  KITCHEN_INLINE Score score(float product, bool seen) const {
+    Score result{product * factor, 0.0f, seen};
     if (caps) {
       result.capped = portable::tanh(result.value);
       result.value = result.capped * cap;
     }
-    if (mask.present() && in_span) {
+    result.value = seen ? result.value : -kInfinity;
+    return result;
+  }
+
+  // The mask is not read for a key that is hidden already.
+  template <class MaskElement>
+  KITCHEN_INLINE Score masked(Score result, MaskElement mask_element) const {
+    if (mask.present() && result.seen) {
       const Row<Any> element = mask_element();
       if (mask.dtype == DType::kBool) {
         result.seen = *element.data != 0;
@@ -117,8 +138,8 @@ struct Problem {
         result.value =
             greater(kLowest, fused(bias, static_cast<float>(portable::kLog2E), result.value));
       }
+      result.value = result.seen ? result.value : -kInfinity;
     }
-    result.value = result.seen ? result.value : -kInfinity;
     return result;
   }
 

@@ -31,8 +31,9 @@ class Tiles {
   KITCHEN_INLINE Tiles(Memory& memory, int rows) : memory_(memory), has_rows_(tile_row() < rows) {}
 
   // The dot products of 64 rows with 64 others. Each thread gives those that it loads.
-  KITCHEN_INLINE Tile<> dots(Row<Any> left, Row<Any> right, Index depth) {
-    Tile<> sums{};
+  template <class Sums = Tile<>>
+  KITCHEN_INLINE Sums dots(Row<Any> left, Row<Any> right, Index depth) {
+    Sums sums{};
     // There is always a piece, because `set_weights` relies on its barriers.
     for (Index first = 0; first == 0 || first < depth; first += kPiece) {
       const Fetched a = fetch(left, first, depth), b = fetch(right, first, depth);
@@ -106,7 +107,8 @@ class Queries {
     sequence_ = problem.sequence_of(task, problem.query_starts, problem.queries, problem.group);
     key_head_.batch = sequence_.batch;
     first_ = static_cast<int>(task) * kTileSide;
-    count = smaller(kTileSide, sequence_.queries * group() - first_);
+    const int queries = sequence_.queries > problem.few ? sequence_.queries : 0;
+    count = smaller(kTileSide, queries * group() - first_);
     unrolled<4>([&](int row) { spans_[row] = visible(tile_row() + row); });
   }
 
@@ -120,6 +122,8 @@ class Queries {
                          : Row<Any>{};
   }
 
+  KITCHEN_INLINE Head key_head() const { return key_head_; }
+
   // The row of the keys or values that this thread loads, in the block from the number `first`.
   KITCHEN_INLINE Row<Any> key_row(const Tensor& shared, const Tensor& own, int first,
                                   Span keys) const {
@@ -132,7 +136,7 @@ class Queries {
   // Of an element of this thread's tile.
   KITCHEN_INLINE Score score(float product, int row, int column, int first) const {
     const int number = first + tile_column() + column, index = tile_row() + row;
-    return problem_.score(product, spans_[row].has(number), [&] {
+    return problem_.masked(problem_.score(product, spans_[row].has(number)), [&] {
       return problem_.mask_element(head(index), query(index), sequence_.place(number));
     });
   }

@@ -63,6 +63,9 @@ struct Raw {
       raw.word[0] = *reinterpret_cast<const unsigned short*>(address);
     } else if constexpr (Bytes == 4) {
       raw.word[0] = *reinterpret_cast<const unsigned*>(address);
+    } else if constexpr (Bytes == 8) {
+      const uint2 words = *reinterpret_cast<const uint2*>(address);
+      raw.word[0] = words.x, raw.word[1] = words.y;
     } else {
 #pragma unroll
       for (int i = 0; i < Bytes / 4; i += 4) {

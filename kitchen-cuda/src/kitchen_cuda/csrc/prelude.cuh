@@ -55,6 +55,18 @@ KITCHEN_INLINE float exchange(float value, int lanes) {
 #endif
 }
 
+// Adds the four products of the signed bytes of two words.
+KITCHEN_INLINE int add_byte_products(unsigned a, unsigned b, int sum) {
+#if defined(__CUDACC_RTC__) && __CUDA_ARCH__ >= 610
+  return __dp4a(static_cast<int>(a), static_cast<int>(b), sum);
+#else
+  for (int shift = 0; shift < 32; shift += 8) {
+    sum += static_cast<signed char>(a >> shift) * static_cast<signed char>(b >> shift);
+  }
+  return sum;
+#endif
+}
+
 // Trips a device assert, which ends this kernel and all that were queued after it.
 KITCHEN_INLINE void fail([[maybe_unused]] const char* message) {
 #if defined(__HIPCC_RTC__)

@@ -2,7 +2,7 @@
 // and each holds 4 x 4 sums of every 64 x 64. Every sum is one chain of fma in ascending k.
 #pragma once
 
-#include "rows.cuh"
+#include "runs.cuh"
 
 namespace kitchen::gpu {
 
@@ -12,59 +12,6 @@ constexpr int kTileSide = 64;
 // The first of this thread's four rows, and of its four columns.
 KITCHEN_INLINE int tile_row() { return threadIdx.x / 16 * 4; }
 KITCHEN_INLINE int tile_column() { return threadIdx.x % 16 * 4; }
-
-KITCHEN_INLINE bool is_aligned(const char* address) {
-  return reinterpret_cast<unsigned long long>(address) % 16 == 0;
-}
-
-// Eight elements of a row on their way from memory. Converting them is left for later, so that the
-// thread need not wait for them.
-struct Fetched {
-  Raw<32> raw;
-
-  // Of the elements from `first`, those from `begin` to `end` exist. The others are zeros.
-  KITCHEN_INLINE static Fetched from(Row<Any> row, Index first, int begin, int end) {
-    const bool wide = row.dtype == DType::kFloat32;
-    Fetched result{};
-    if (end <= 0) {
-      return result;
-    }
-    const char* const address = row.address(first);
-    if (begin <= 0 && end >= 8 && row.step == (wide ? 4 : 2) && is_aligned(address)) {
-      const Raw<16> low = Raw<16>::load(address);
-      unrolled<4>([&](int i) { result.raw.word[i] = low.word[i]; });
-      if (wide) {
-        const Raw<16> high = Raw<16>::load(address + 16);
-        unrolled<4>([&](int i) { result.raw.word[4 + i] = high.word[i]; });
-      }
-      return result;
-    }
-    unrolled<8>([&](int i) {
-      if (i >= begin && i < end && wide) {
-        result.raw.word[i] = Raw<4>::load(address + i * row.step).word[0];
-      } else if (i >= begin && i < end) {
-        result.raw.word[i / 2] |= Raw<2>::load(address + i * row.step).word[0] << i % 2 * 16;
-      }
-    });
-    return result;
-  }
-
-  KITCHEN_INLINE Lanes<8> as(DType dtype) const {
-    return with_float_type(dtype, [&](auto type) { return widened<decltype(type), 8>(raw); });
-  }
-};
-
-// Stores those of four elements that lie within a row.
-KITCHEN_INLINE void store_within(Row<Any> row, Index first, Index width, Lanes<4> x) {
-  const Index size = item_size(row.dtype);
-  if (first + 4 <= width && row.step == size && is_aligned(row.data)) {
-    return row.store(At<4>{first}, x);
-  }
-#pragma unroll 1
-  for (int i = 0; i < 4 && first + i < width; ++i) {
-    row.store(At<1>{first + i}, i == 0 ? x[0] : i == 1 ? x[1] : i == 2 ? x[2] : x[3]);
-  }
-}
 
 // An operand in shared memory, as fp32. The places in a line are permuted by k, so that threads
 // that store down a column meet in no bank.
@@ -99,6 +46,12 @@ struct alignas(16) Panel {
 constexpr float kSkipped = -0.0f;
 KITCHEN_INLINE float counted(float factor) { return factor + 0.0f; }
 
+KITCHEN_INLINE Lanes<4> fused_or_skipped(float factor, Lanes<4> x, Lanes<4> sums) {
+  const Lanes<4> after = fused(factor, x, sums);
+  const bool counts = to_bits(factor) != to_bits(kSkipped);
+  return Lanes<4>::of([&](int i) { return counts ? after[i] : sums[i]; });
+}
+
 // A thread's share of a square of `Size` rows and columns.
 template <int Size = kTileSide>
 struct alignas(16) Tile {
@@ -128,9 +81,8 @@ struct alignas(16) Tile {
         });
         each([&](int row, int group) {
           const float factor = a[row / 4][row % 4];
-          const bool counts = !Skips || to_bits(factor) != to_bits(kSkipped);
-          const Lanes<4> before = sums[row][group], after = fused(factor, b[group], before);
-          sums[row][group] = Lanes<4>::of([&](int i) { return counts ? after[i] : before[i]; });
+          Lanes<4>& own = sums[row][group];
+          own = Skips ? fused_or_skipped(factor, b[group], own) : fused(factor, b[group], own);
         });
       });
     }

@@ -27,6 +27,8 @@ class Problem(NamedTuple):
     query_starts: View | None
     key_starts: View | None
     numbering: View | None
+    lengths: View | None
+    table: View | None
     batches: int
     responses: int
     key_heads: int
@@ -35,6 +37,8 @@ class Problem(NamedTuple):
     keys: int
     shared_keys: int
     window: int
+    page_size: int
+    few: int
     factor: float
     cap: float
     scale: float
@@ -84,14 +88,14 @@ _TILE = 64
 _CHANNELS_IN_BLOCK = 128
 
 
-def _five_axes(view: View) -> View:
+def five_axes(view: View) -> View:
     """Return (batch, response, head, token, channel). The forms differ in their number of axes."""
     packed: list[int | None] = [None, None, 1, 0, 2]
     axes: dict[int, Any] = {3: packed, 4: [0, None, 1, 2, 3], 5: range(5)}
     return view.take(axes[len(view.shape)])
 
 
-def _problem(
+def problem_of(
     q: View,
     k: View,
     v: View,
@@ -102,21 +106,26 @@ def _problem(
     window: int | None,
     softcap: float | None,
     *rest: Any,
+    keys: int | None = None,
 ) -> Problem:
-    q, k, v = map(_five_axes, (q, k, v))
+    """`keys` stands for the length of k, if that is in pages."""
+    q, k, v = map(five_axes, (q, k, v))
     batches, responses, heads, queries, depth = q.shape
-    keys = k.shape[3] + (own_k.shape[3] if own_k else 0)
+    shared_keys = k.shape[3] if keys is None else keys
+    keys = shared_keys + (own_k.shape[3] if own_k else 0)
     scale = 1 / math.sqrt(max(depth, 1)) if scale is None else scale
     return Problem(
-        *(q, k, v, own_k, own_v, None, None, None, None),
+        *(q, k, v, own_k, own_v, None, None, None, None, None, None),
         batches=batches,
         responses=responses,
         key_heads=k.shape[2],
         group=heads // max(k.shape[2], 1),
         queries=queries,
         keys=keys,
-        shared_keys=k.shape[3],
+        shared_keys=shared_keys,
         window=min(window or keys, keys),
+        page_size=0,
+        few=0,
         factor=scale / softcap if softcap else scale * LOG2_E,
         cap=(softcap or 0.0) * LOG2_E,
         scale=scale,
@@ -127,17 +136,17 @@ def _problem(
 
 def _batched(program: Program, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Problem:
     q, k, v, kept, mask = tensors
-    problem, numbering = _problem(q, k, v, None, None, *options), None
+    problem, numbering = problem_of(q, k, v, None, None, *options), None
     if kept:
         numbering = program.scratch(problem.batches, 2 * problem.keys + 1, dtype=torch.int32)
         program.launch_blocks(_NUMBER_KEYS, (), Numbering(kept, numbering), problem.batches)
-    mask = mask and _five_axes(mask.expand((*q.shape[:3], problem.keys)))
+    mask = mask and five_axes(mask.expand((*q.shape[:3], problem.keys)))
     return problem._replace(mask=mask, numbering=numbering)
 
 
 def _packed(program: Program, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Problem:
     q, k, v, query_starts, key_starts = tensors
-    problem = _problem(q, k, v, None, None, *options[2:])
+    problem = problem_of(q, k, v, None, None, *options[2:])
     check_offsets(program, query_starts, problem.queries, options[0])
     check_offsets(program, key_starts, problem.keys, options[1])
     batches = query_starts.width - 1
@@ -152,13 +161,22 @@ def _blocks(problem: Problem, rows: int, responses: int, width: int) -> int:
     return tiles * responses * problem.key_heads * max(1, divide_up(width, _CHANNELS_IN_BLOCK))
 
 
-def _query_blocks(problem: Problem, width: int) -> int:
+def query_blocks(problem: Problem, width: int) -> int:
     return _blocks(problem, problem.queries * problem.group, problem.responses, width)
 
 
+def results(out: View, lse: _Optional) -> tuple[View, _Optional]:
+    return five_axes(out), lse and five_axes(lse.as_column())
+
+
+def launch_tiles(program: Program, problem: Problem, out: View, lse: _Optional) -> None:
+    """`out` and `lse` have five axes."""
+    call = Attention(problem, out, lse)
+    program.launch_blocks(_FORWARD, (), call, query_blocks(problem, out.width))
+
+
 def _forward(program: Program, problem: Problem, out: View, lse: _Optional) -> None:
-    call = Attention(problem, _five_axes(out), lse and _five_axes(lse.as_column()))
-    program.launch_blocks(_FORWARD, (), call, _query_blocks(problem, out.width))
+    launch_tiles(program, problem, *results(out, lse))
 
 
 def _backward(
@@ -177,10 +195,10 @@ def _backward(
     tensors = map(rows, (grad, grad_lse and grad_lse.as_column(), out, lse.as_column(), upstream))
     program.launch(_DELTAS, (), Deltas._make((*tensors, grad.rows)), grad.rows * WARP)
 
-    given = (problem, _five_axes(grad), _five_axes(upstream))
+    given = (problem, five_axes(grad), five_axes(upstream))
     if of_q and of_q.width:
-        call = AttentionBackward(*given, _five_axes(of_q), 0, 0, 0)
-        program.launch_blocks(_OF_QUERIES, (), call, _query_blocks(problem, of_q.width))
+        call = AttentionBackward(*given, five_axes(of_q), 0, 0, 0)
+        program.launch_blocks(_OF_QUERIES, (), call, query_blocks(problem, of_q.width))
     shared = (0, problem.shared_keys, problem.responses)
     own = (problem.shared_keys, problem.keys - problem.shared_keys, 1)
     for result, what, (first, keys, sharers) in (
@@ -191,7 +209,7 @@ def _backward(
         (of_scores, _SCORES, shared),
     ):
         if result and 0 not in result.shape:
-            call = AttentionBackward(*given, _five_axes(result), first, keys, sharers)
+            call = AttentionBackward(*given, five_axes(result), first, keys, sharers)
             width = 0 if what == _SCORES else result.width
             blocks = _blocks(problem, keys, problem.responses if sharers == 1 else 1, width)
             program.launch_blocks(_OF_KEYS, (what,), call, blocks)
@@ -209,7 +227,7 @@ def packed(program: Program, *given: Any) -> None:
 
 
 def shared(program: Program, *given: Any) -> None:
-    _forward(program, _problem(*given[:5], *given[7:]), *given[5:7])
+    _forward(program, problem_of(*given[:5], *given[7:]), *given[5:7])
 
 
 def batched_backward(program: Program, *given: Any) -> None:
@@ -222,4 +240,4 @@ def packed_backward(program: Program, *given: Any) -> None:
 
 
 def shared_backward(program: Program, *given: Any) -> None:
-    _backward(program, _problem(*given[4:9], *given[14:]), given[:4], *given[9:14])
+    _backward(program, problem_of(*given[4:9], *given[14:]), given[:4], *given[9:14])
