@@ -10,7 +10,7 @@ FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 def _with(function, **options):
     """These ops have no backward pass."""
-    return torch.no_grad()(lambda *tensors: function(*tensors, **options))
+    return lambda *tensors: function(*map(torch.detach, tensors), **options)
 
 
 def codes(make, dtype, *shape):
