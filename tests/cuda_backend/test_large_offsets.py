@@ -6,7 +6,7 @@ import torch
 import kitchen
 from cpu import test_large_offsets as on_the_cpu
 from devices import calls, inference_calls
-from devices.far_apart import CALLS
+from devices.far_apart import CALLS, spread
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -29,7 +29,7 @@ def test_so_may_those_of_the_quantized_and_serving_ops(family, emulated):
             for index, tensor in enumerate(inputs):
                 for axis in (axis for axis, size in enumerate(tensor.shape) if size > 1):
                     given = [calls.moved(other, "cpu") for other in inputs]
-                    given[index] = on_the_cpu.far_apart(tensor, axis)
+                    given[index] = spread(tensor, axis)
                     found = function(*given)
                     found = calls.as_bytes(found if isinstance(found, tuple) else [found])
                     assert all(map(torch.equal, found, expected)), (form, index, axis)

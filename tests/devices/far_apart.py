@@ -1,5 +1,7 @@
 """A small call of each family, whose axes a test can spread past 2^31 elements."""
 
+import mmap
+
 import torch
 
 import kitchen
@@ -16,3 +18,18 @@ CALLS = {
     "rotary": (lambda *given: torch.cat(kitchen.rotary(*given)), *[(5, 3, 16)] * 2, *[(3, 8)] * 2),
     "rotary_tables": (lambda positions: kitchen.rotary_tables(positions, 8)[0], (3, 5)),
 }
+
+_NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE
+
+
+def spread(tensor, axis):
+    """Return the same values, with the last index of this axis past 2^31 elements.
+
+    The memory is only mapped, since for 64-bit indices it is more than most machines would reserve.
+    """
+    dense = tensor.movedim(axis, 0).contiguous()
+    step = -(-on_the_cpu.LIMIT // (len(dense) - 1) // 8) * 8 + dense[0].numel()
+    size = len(dense) * step * dense.element_size()
+    mapped = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    memory = torch.frombuffer(mapped, dtype=dense.dtype)
+    return memory.as_strided(dense.shape, (step, *dense.stride()[1:])).copy_(dense).movedim(0, axis)

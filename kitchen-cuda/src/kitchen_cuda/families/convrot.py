@@ -57,5 +57,6 @@ def quantize(
 def dequantize(
     program: Program, codes: View, scales: View, out: View, group: int, dtype: torch.dtype
 ) -> None:
-    call = Convrot(out, codes, *View.merged([scales]), None, 0, group, 0, 1 / math.sqrt(group))
+    (scales,) = View.merged([scales])
+    call = Convrot(out, codes, scales, None, 0, group, 0, 1 / math.sqrt(group))
     _launch(program, _DEQUANTIZE, call, keeps_row=group > _ROTATED_IN_WARP)
