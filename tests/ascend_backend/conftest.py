@@ -6,6 +6,7 @@ is one test, which runs it in a child.
 Where the real torch_npu is installed and no NPU is asked for, only `schema` runs.
 """
 
+import contextlib
 import importlib.util
 import os
 import subprocess
@@ -107,6 +108,29 @@ def npu():
 def record():
     """`with record() as seen:` counts launches, bytes and synchronisations on the stand-in."""
     return importlib.import_module("torch_npu.recording").record
+
+
+@pytest.fixture(params=["9.1.0", "9.0.1", "runs on"])
+def faults(request, monkeypatch):
+    """`with faults(error, message):` expects bad data to be reported, by this CANN or an older.
+
+    A device may also run on after an assert. The stand-in's operators then raise if the data
+    reaches them.
+    """
+    from kitchen_ascend.operators import cache, faults, quant
+
+    if request.param == "runs on":
+        for module in (cache, quant):
+            monkeypatch.setattr(module, "refuse_any", lambda *fault: None)
+        yield lambda error, message: contextlib.nullcontext()
+        return
+    monkeypatch.setattr("torch_npu.utils.get_cann_version", lambda module: request.param)
+    faults.indexing_asserts.cache_clear()
+    if request.param == "9.1.0":
+        yield lambda error, message: pytest.raises(IndexError, match="index 1 is out of bounds")
+    else:
+        yield lambda error, message: pytest.raises(error, match=message)
+    faults.indexing_asserts.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,11 @@ from kitchen.testing.checks import CHECKS
 
 pytestmark = pytest.mark.stand_in
 
+_FAMILIES = ("quant", "int8_product", "block_product", "cache", "int8_attention")
+WITHOUT_ASCEND_C = [op.name for op in ops if op.family in _FAMILIES]
+WITHOUT_ASCEND_C += ["paged_attention", "decode_attention"]
 CORE = {op.name for op in ops if op.reference.__module__.startswith("kitchen.")}
+CORE -= {*WITHOUT_ASCEND_C}
 ON_THE_CUBE = ["linear", "gemm", "linear_logp"]
 ON_VECTORS = sorted(op for op in CORE - {*ON_THE_CUBE} if ops[op].samples)
 

@@ -11,6 +11,7 @@ import torch
 import kitchen
 import kitchen.testing
 from ascend_backend.schema.sampled import sampled_calls
+from kitchen.backend import ops
 from kitchen_ascend import operators
 
 KERNELS = ("ascend.torch_npu", "ascend.torch_npu_staged")
@@ -34,7 +35,7 @@ def assert_kit_passes(npu, op, filters):
 
 @pytest.mark.parametrize("op", FORWARD)
 def test_the_kit_passes_on_the_samples(npu, op):
-    checks = ["values"] if op.endswith("_") else ["values", "gradients"]
+    checks = ["values"] if ops[op].backward is None else ["values", "gradients"]
     cases = ["*.bf16", "small*.fp32"]
     assert_kit_passes(npu, op, [f"{check}/{case}" for check in checks for case in cases])
 

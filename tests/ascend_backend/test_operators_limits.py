@@ -113,7 +113,7 @@ def test_the_gradient_of_swiglu_needs_whole_blocks(npu, width, backend):
 def declined_samples():
     """List, under each limit, the required samples that no torch_npu kernel of an op accepts."""
     table, declined = operators.table(), collections.defaultdict(dict)
-    for source, sample, dtype, call in sampled_calls():
+    for source, sample, dtype, call, _ in sampled_calls():
         found = [kernel.accepts.decline(call) for kernel in table if kernel.op is call.op]
         if sample.required and all(found) and "the `torch` backend calls" not in found[0]:
             name = f"{source}/{sample.name}" + f" ({call.op.name})" * (call.op.name != source)
@@ -162,7 +162,12 @@ LOSSES = {
     "npu_gelu_backward": {"gelu_backward", "geglu_backward"},
     "npu_fusion_attention": {"attention"},
     "npu_fusion_attention_grad": {"attention_backward"},
-    "aten::mm.dtype": {"linear", "linear_weight_backward", "gemm"},
+    "aten::mm.dtype": {"linear", "linear_weight_backward", "gemm", "convrot_w4a4_linear"},
+    "npu_dynamic_quant": {"int8_linear"},
+    "npu_quantize": {"quantize_int8_tensorwise", "int8_linear", "convrot_w4a4_linear"},
+    "npu_quant_matmul": {"quant_gemm", "int8_linear", "convrot_w4a4_linear"},
+    "npu_scatter_pa_kv_cache": {"store_kv_"},
+    "npu_fused_infer_attention_score": {"paged_attention", "decode_attention"},
 }
 
 
@@ -220,6 +225,16 @@ def test_each_keyword_that_is_passed_is_probed(npu, monkeypatch):
             kitchen.attention(x, x, x, causal=True, window=2),
         ]
         sum(results).sum().backward()
+        rows, cache = x.new_ones(2, 1, 16).bfloat16(), x.new_ones(2, 1, 128, 1, 16).bfloat16()
+        numbers = torch.tensor([0, 2], device=npu)
+        kitchen.store_kv_(rows, rows, *cache, numbers)
+        indices = {
+            "block_table": numbers[None, :1],
+            "kv_lengths": numbers[1:],
+            "cu_q_lens": numbers,
+        }
+        kitchen.paged_attention(rows, *cache, **indices, causal=True, window=1)
+        kitchen.quant.int8_linear(rows, rows[:, 0].char(), rows[:, 0, 0])
     probed = [operator for operator in vendor.OPERATORS if operator is not vendor.WIDE_PRODUCT]
     assert passed == {operator: set(operator.keywords) for operator in probed}
 

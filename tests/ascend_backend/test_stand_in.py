@@ -97,6 +97,7 @@ def test_the_backward_thread_is_counted(npu, record):
         torch.Tensor.tolist,
         torch.Tensor.cpu,
         torch.nonzero,
+        lambda x: torch._assert_async(x[0]),
     ],
 )
 def test_synchronisations_are_counted(npu, record, wait):
@@ -165,6 +166,72 @@ def test_an_operator_raises_just_past_its_limit(npu, limit, within, past):
     call(*within)
     with pytest.raises(RuntimeError, match=f"outside the vendor's limits.*{limit}"):
         call(*past)
+
+
+def of(dtype, *shape, value=1):
+    return torch.full(shape, value, dtype=dtype)
+
+
+def halves(*shape):
+    return of(torch.bfloat16, *shape)
+
+
+def smoothing(*ends):
+    options = {"smooth_scales": halves(len(ends), 4), "group_index": torch.tensor(ends).int()}
+    return "npu_dynamic_quant", [halves(2, 4)], options
+
+
+def product(depth=4, columns=2, dtype=torch.float16):
+    x1, x2 = of(torch.int8, 2, depth), of(torch.int8, depth, columns)
+    options = {"pertoken_scale": torch.ones(2), "output_dtype": dtype}
+    return "npu_quant_matmul", [x1, x2, torch.ones(1)], options
+
+
+def scatter(*slots):
+    new, cache = halves(len(slots), 1, 4), halves(1, 2, 1, 4)
+    tensors = [new, new, cache, cache, torch.tensor(slots)]
+    return "npu_scatter_pa_kv_cache", tensors, {"cache_mode": "Norm"}
+
+
+def pages(block_size=16, lengths=(1,), block=0, queries=None):
+    cache, table = halves(1, block_size, 16), of(torch.int32, len(lengths), 1, value=block)
+    options = {"block_table": table, "block_size": block_size, "actual_seq_lengths_kv": lengths}
+    if queries is None:
+        q, options = halves(len(lengths), 1, 1, 16), {**options, "input_layout": "BNSD"}
+    else:
+        q, mask = halves(queries, 1, 16), torch.ones(2048, 2048, dtype=torch.bool).triu(1)
+        options |= {"input_layout": "TND", "actual_seq_lengths": [queries]}
+        options |= {"atten_mask": mask, "sparse_mode": 3}
+    return "npu_fused_infer_attention_score", [q, cache, cache], options
+
+
+@pytest.mark.parametrize(
+    ("limit", "make", "within", "past"),
+    [
+        ("1024 experts", smoothing, [2] * 1024, [2] * 1025),
+        ("rises to the rows", smoothing, [0, 2], [0, 1]),
+        ("rises to the rows", smoothing, [2, 2], [3, 2]),
+        ("65535", product, [65535], [65536]),
+        ("65535", product, [2, 65535], [2, 65536]),
+        ("a result in", product, [4, 2, torch.bfloat16], [4, 2, torch.float32]),
+        ("slots below", scatter, [1, -1], [2, -1]),
+        ("no more tokens", scatter, [-1] * 2, [-1] * 3),
+        ("multiple of 16", pages, [32], [24]),
+        ("up to 512", pages, [512], [528]),
+        ("valid block", pages, [16, [1, 0], 0], [16, [1, 0], 1]),
+        ("as many blocks", pages, [16, [1, 0]], [16, [1, 1]]),
+        ("multiple of 128", pages, [128, [1], 0, 1], [16, [1], 0, 1]),
+        ("no more queries", pages, [128, [2], 0, 2], [128, [2], 0, 3]),
+    ],
+)
+def test_an_operator_for_inference_raises_just_past_its_limit(npu, limit, make, within, past):
+    def call(name, tensors, options):
+        options = {key: o.to(npu) if torch.is_tensor(o) else o for key, o in options.items()}
+        getattr(torch.ops.npu, name)(*(tensor.to(npu) for tensor in tensors), **options)
+
+    call(*make(*within))
+    with pytest.raises(RuntimeError, match=f"outside the vendor's limits.*{limit}"):
+        call(*make(*past))
 
 
 def test_attention_has_the_vendors_conventions(npu):

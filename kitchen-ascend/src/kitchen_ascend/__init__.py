@@ -4,7 +4,7 @@ __all__ = ["clear_caches"]
 
 
 def clear_caches() -> None:
-    """Give every stream's scratch memory, and attention's causal mask, back to the allocator.
+    """Give every stream's scratch memory, and the operators' constants, back to the allocator.
 
     Later calls make them anew. Work that is already queued is not disturbed.
     """

@@ -19,26 +19,31 @@ from kitchen_ascend import operators
 
 
 class Sampled(NamedTuple):
-    """A call, forward or backward, that a sample of the op `source` makes in some dtype."""
+    """A call, forward or backward, that a sample of the op `source` makes in some dtype.
+
+    `indices` has the data of its index tensors, by name.
+    """
 
     source: str
     sample: Sample
     dtype: torch.dtype
     call: Call
+    indices: dict[str, torch.Tensor]
 
 
-def _calls(sample, dtype):
+def _calls(op, sample, dtype):
     arguments = sample.build(dtype)
-    in_place = sample.function.__name__.endswith("_")
     floats = [a for a in arguments.values() if torch.is_tensor(a) and a.is_floating_point()]
-    leaves = [] if in_place else [tensor.requires_grad_() for tensor in floats]
+    leaves = [] if op.backward is None else [tensor.requires_grad_() for tensor in floats]
     with kitchen.use("reference"), kitchen.trace() as records:
         results = tree_leaves(sample.function(**arguments))
         if leaves:
             # Training takes no gradient through attention's LSE.
             used = results[:1] if arguments.get("return_lse") else results
             torch.autograd.grad(used, leaves, list(map(torch.ones_like, used)), allow_unused=True)
-    return [record.call for record in records]
+    tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
+    indices = {name: t for name, t in tensors.items() if t.dtype in (torch.int32, torch.int64)}
+    return [Sampled(op.name, sample, dtype, record.call, indices) for record in records]
 
 
 @functools.cache
@@ -49,7 +54,7 @@ def sampled_calls():
     for op in (op for op in served.values() if op.samples):
         for sample in samples_of(op).valid:
             for dtype in sample.dtypes:
-                found += [Sampled(op.name, sample, dtype, call) for call in _calls(sample, dtype)]
+                found += _calls(op, sample, dtype)
     return [sampled for sampled in found if sampled.call.op.name in served]
 
 
@@ -77,11 +82,14 @@ class VendorCalls(TorchDispatchMode):
 def run_all(device):
     """Yield each kernel with each call that it accepts, its results and its vendor calls."""
     for kernel in operators.table():
-        for *_, call in sampled_calls():
+        for *_, call, indices in sampled_calls():
             wanted = [meta for meta in call.outputs or call.tensors[:1] if meta and meta.numel]
             if call.op is not kernel.op or not wanted or kernel.accepts.decline(call):
                 continue
             tensors = [meta and _zeros(meta, device) for meta in call.tensors]
+            for name, data in indices.items():  # Beside meta tensors, they stay on the CPU.
+                place = call.op.signature.names.index(name)
+                tensors[place] = data if device == "meta" else data.to(device)
             with torch.inference_mode(), VendorCalls() as seen:
                 results = kernel.function(*tensors, *call.scalars)
             yield kernel, call, results, seen.calls

@@ -13,7 +13,7 @@ import torch_npu
 
 from ascend_backend.schema import sampled
 from kitchen_ascend import operators
-from kitchen_ascend.operators import vendor
+from kitchen_ascend.operators import faults, vendor
 
 STAND_IN = Path(__file__).parents[1] / "stand_in"
 
@@ -26,7 +26,7 @@ def run_python(*arguments, **environment):
 @pytest.fixture(scope="module")
 def stand_in():
     """On the path of a child process, it hides the real torch_npu."""
-    child = run_python(sampled.__file__, PYTHONPATH=str(STAND_IN))
+    child = run_python(sampled.__file__, PYTHONPATH=os.pathsep.join([str(STAND_IN), *sys.path]))
     assert child.returncode == 0, child.stderr
     return json.loads(child.stdout)
 
@@ -45,6 +45,14 @@ def test_it_is_the_real_one():
 
 def test_it_lacks_nothing():
     assert operators.missing() == []
+
+
+def test_an_assert_would_run_on_the_cpu():
+    """So a fault in data is reported by indexing, if the version of CANN says that it asserts."""
+    served = torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1")
+    assert "aten::index.Tensor" in served
+    assert not [name for name in served if "_assert_async" in name]
+    assert faults.indexing_asserts() is False  # The stubs have no version.
 
 
 def test_the_probe_would_notice(monkeypatch):

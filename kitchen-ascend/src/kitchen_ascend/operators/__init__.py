@@ -4,11 +4,32 @@ Nothing here imports torch_npu, so the table and its predicates work on any mach
 """
 
 from kitchen.backend import Kernel
-from kitchen_ascend.operators import activation, attention, norm, product, rope, vendor
+from kitchen_ascend.operators import (
+    activation,
+    attention,
+    attention_cached,
+    cache,
+    int8_product,
+    norm,
+    product,
+    quant,
+    rope,
+    vendor,
+)
 
 
 def table() -> list[Kernel]:
-    families = (activation, attention, norm, product, rope)
+    families = (
+        activation,
+        attention,
+        attention_cached,
+        cache,
+        int8_product,
+        norm,
+        product,
+        quant,
+        rope,
+    )
     return [kernel for family in families for kernel in family.kernels()]
 
 
@@ -19,5 +40,6 @@ def missing() -> list[str]:
 
 
 def clear_caches() -> None:
-    """Free the device memory that is kept between calls: attention's causal mask."""
+    """Free what is kept on the device between calls: the causal mask, and ConvRot's matrices."""
     attention.triangle.cache_clear()
+    int8_product.rotation.cache_clear()

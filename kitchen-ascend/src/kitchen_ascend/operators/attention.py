@@ -19,7 +19,7 @@ from kitchen_ascend.operators import vendor
 from kitchen_ascend.operators.routes import direct
 
 # The values of `sparse_mode`. The last two align at the bottom right, and skip hidden blocks.
-_ANY_MASK, _CAUSAL, _BAND = 1, 3, 4
+_ANY_MASK, CAUSAL, BAND = 1, 3, 4
 _TRIANGLE_SIDE = 2048
 _STATISTIC_COPIES = 8
 
@@ -63,8 +63,8 @@ def _masking(
     if padding is None and mask is None and not (causal and queries > keys):
         if not causal:
             return _Masking({})
-        band = {"sparse_mode": _BAND, "pre_tockens": (window or 0) - 1, "next_tockens": 0}
-        options = {"sparse_mode": _CAUSAL} if window is None else band
+        band = {"sparse_mode": BAND, "pre_tockens": (window or 0) - 1, "next_tockens": 0}
+        options = {"sparse_mode": CAUSAL} if window is None else band
         return _Masking({"atten_mask": triangle(q.device), **options})
     visible = _visible(q, k, padding, mask, causal, window)
     visible = visible[(None,) * (4 - visible.ndim)]
@@ -86,7 +86,7 @@ def _without_padding(layout: str, padding: Tensor | None, *tensors: Tensor) -> l
     """A padded key gets the weight 0, which would not hide a NaN. The tensors are in `layout`."""
     if padding is None:
         return list(tensors)
-    return _zeroed(*_as(layout, padding[:, None, :, None]), *tensors)
+    return _zeroed(*in_layout(layout, padding[:, None, :, None]), *tensors)
 
 
 def _layout(q: Tensor, k: Tensor) -> str:
@@ -96,13 +96,13 @@ def _layout(q: Tensor, k: Tensor) -> str:
     return "BSND" if leader.stride(1) < leader.stride(2) else "BNSD"
 
 
-def _as(layout: str, *tensors: Tensor) -> list[Tensor]:
+def in_layout(layout: str, *tensors: Tensor) -> list[Tensor]:
     """View tensors in a layout, or back."""
     return [tensor.transpose(1, 2) if layout == "BSND" else tensor for tensor in tensors]
 
 
-def _scale(q: Tensor, scale: float | None) -> float:
-    return 1 / math.sqrt(q.shape[3]) if scale is None else scale
+def score_scale(q: Tensor, scale: float | None) -> float:
+    return 1 / math.sqrt(q.shape[-1]) if scale is None else scale
 
 
 def attention(
@@ -120,15 +120,17 @@ def attention(
 ) -> tuple[Tensor, Tensor | None]:
     options, blind = _masking(q, k, key_padding_mask, attn_mask, causal, window)
     layout = _layout(q, k)
-    inputs = _as(layout, q) + _without_padding(layout, key_padding_mask, *_as(layout, k, v))
-    results = vendor.ATTENTION(*inputs, q.shape[1], layout, scale=_scale(q, scale), **options)
+    inputs = in_layout(layout, q) + _without_padding(
+        layout, key_padding_mask, *in_layout(layout, k, v)
+    )
+    results = vendor.ATTENTION(*inputs, q.shape[1], layout, scale=score_scale(q, scale), **options)
     out, largest, total = results[:3]
     lse = total[..., 0].log().add_(largest[..., 0]) if return_lse else None
     if blind is not None:
-        out.masked_fill_(_as(layout, blind)[0], 0)
+        out.masked_fill_(in_layout(layout, blind)[0], 0)
         if lse is not None:
             lse.masked_fill_(blind[..., 0], -math.inf)
-    return _as(layout, out)[0], lse
+    return in_layout(layout, out)[0], lse
 
 
 def attention_backward(
@@ -153,24 +155,24 @@ def attention_backward(
     options, _ = _masking(q, k, key_padding_mask, attn_mask, causal, window)
     layout = _layout(q, k)
     # A query that has no key or no upstream gradient may hold NaN. Zeros take its place.
-    queries, upstream, result, logarithm = _as(layout, q, grad, out, lse[..., None])
+    queries, upstream, result, logarithm = in_layout(layout, q, grad, out, lse[..., None])
     used = (upstream != 0).any(-1, keepdim=True) & (logarithm != -math.inf)
     queries, upstream, result, logarithm = _zeroed(used, queries, upstream, result, logarithm)
-    largest = _as(layout, logarithm)[0].repeat(1, 1, 1, _STATISTIC_COPIES)
+    largest = in_layout(layout, logarithm)[0].repeat(1, 1, 1, _STATISTIC_COPIES)
     gradients = vendor.ATTENTION_BACKWARD(
         queries,
-        *_without_padding(layout, key_padding_mask, *_as(layout, k, v)),
+        *_without_padding(layout, key_padding_mask, *in_layout(layout, k, v)),
         upstream,
         q.shape[1],
         layout,
         softmax_max=largest,
         softmax_sum=torch.ones_like(largest),
         attention_in=result,
-        scale_value=_scale(q, scale),
+        scale_value=score_scale(q, scale),
         **options,
     )
     of_keys = _without_padding(layout, key_padding_mask, *gradients[1:3])
-    return *_as(layout, gradients[0], *of_keys), None
+    return *in_layout(layout, gradients[0], *of_keys), None
 
 
 def _decline_sizes(call: Call) -> str | None:

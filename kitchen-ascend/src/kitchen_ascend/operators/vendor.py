@@ -54,6 +54,9 @@ class _Overload(Operator):
 
 _MASKING = ("atten_mask", "sparse_mode", "pre_tockens", "next_tockens")
 _STATISTICS = ("softmax_max", "softmax_sum", "attention_in")
+_HEADS = ("num_heads", "num_key_value_heads", "input_layout", "scale", "softmax_lse_flag")
+_BAND = ("atten_mask", "sparse_mode", "pre_tokens", "next_tokens")
+_PAGES = ("actual_seq_lengths", "actual_seq_lengths_kv", "block_table", "block_size")
 
 # Early releases rotate only halves, and have no `rotary_mode`.
 ROTATE_HALVES = Operator("npu_rotary_mul")
@@ -68,6 +71,11 @@ GELU = Operator("npu_gelu", "approximate")
 GELU_BACKWARD = Operator("npu_gelu_backward", "approximate")
 ATTENTION = Operator("npu_fusion_attention", "scale", *_MASKING)
 ATTENTION_BACKWARD = Operator("npu_fusion_attention_grad", "scale_value", *_MASKING, *_STATISTICS)
+CACHED_ATTENTION = Operator("npu_fused_infer_attention_score", *_HEADS, *_BAND, *_PAGES)
+STORE = Operator("npu_scatter_pa_kv_cache", "cache_mode")
+DYNAMIC_QUANT = Operator("npu_dynamic_quant", "smooth_scales", "group_index")
+QUANTIZE = Operator("npu_quantize")
+QUANT_MATMUL = Operator("npu_quant_matmul", "pertoken_scale", "bias", "output_dtype")
 WIDE_PRODUCT = _Overload("mm.dtype")
 
 

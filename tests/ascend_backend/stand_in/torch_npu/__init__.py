@@ -10,13 +10,14 @@ an outside device, so a process that imports it should serve no other purpose.
 | `autocast` | Lowers products under `torch.autocast` |
 | `operators` | `torch.ops.npu`, with the vendor's schemas, formulas and limits |
 | `npu` | `torch.npu` |
+| `utils` | The version of CANN |
 | `recording` | Counts launches, bytes and synchronisations |
 """
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from torch_npu import npu
+from torch_npu import npu, utils  # noqa: F401
 
 __version__ = "2.13.0+standin"
 

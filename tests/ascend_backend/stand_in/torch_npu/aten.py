@@ -25,6 +25,8 @@ _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_"}
 # Their result, or its shape, goes to the host.
 _SYNCHRONISING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"}
 _SYNCHRONISING |= {"_unique", "_unique2", "unique_dim", "unique_consecutive", "repeat_interleave"}
+# torch_npu has no kernel for it, and falls back to the CPU.
+_SYNCHRONISING |= {"_assert_async"}
 # Their indices may lie on the CPU. A boolean one has to be counted.
 _INDEXING = {"index", "_index_put_impl_"}
 

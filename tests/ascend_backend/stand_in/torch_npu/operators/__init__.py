@@ -6,4 +6,13 @@ is that of the vendor's published kernels. Nothing here is shared with kitchen_a
 checks the other.
 """
 
-from torch_npu.operators import activation, attention, norm, product, rope  # noqa: F401
+from torch_npu.operators import (  # noqa: F401
+    activation,
+    attention,
+    cache,
+    cached_attention,
+    norm,
+    product,
+    quant,
+    rope,
+)

@@ -30,6 +30,12 @@ def _triangle():
     return torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 
 
+def require_triangle(mask):
+    require(mask.shape == (2048, 2048), "the compressed mask is 2048 by 2048")
+    same = torch.equal(mask.contiguous().view(torch.int64), _triangle().view(torch.int64))
+    require(same, "the compressed mask hides all above the diagonal")
+
+
 def _to_bnsd(layout, *tensors):
     """It is its own inverse."""
     if layout not in ("BNSD", "BSND"):
@@ -66,9 +72,7 @@ def _hidden(shape, mask, sparse_mode, before, after):
         return mask.bool()
     if sparse_mode not in (2, 3, 4):
         raise NotImplementedError(f"the stand-in has no sparse_mode {sparse_mode}")
-    require(mask.shape == (2048, 2048), "the compressed mask is 2048 by 2048")
-    same = torch.equal(mask.contiguous().view(torch.int64), _triangle().view(torch.int64))
-    require(same, "the compressed mask hides all above the diagonal")
+    require_triangle(mask)
     if sparse_mode == 2:
         return ahead > 0
     ahead -= keys - queries

@@ -7,7 +7,8 @@ import torch
 
 from torch_npu.aten import run_on_host
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
 
 #: Each operator's schema and formula, by name.
 operators = {}
@@ -23,6 +24,16 @@ def require_floats(*tensors, ranks=range(9)):
     require(tensors[0].dtype in FLOATS, "float16, bfloat16 or float32")
     require(len({tensor.dtype for tensor in tensors}) == 1, "one dtype")
     require(all(tensor.ndim in ranks for tensor in tensors), f"{ranks[0]} to {ranks[-1]} axes")
+
+
+def require_dense(*tensors):
+    require(all(t is None or t.is_contiguous() for t in tensors), "contiguous tensors")
+
+
+def refuse_unmodelled(others):
+    """The dispatcher leaves out the keywords that have their defaults."""
+    if others:
+        raise NotImplementedError(f"the stand-in has no `{next(iter(others))}`")
 
 
 def launcher(name, formula):
