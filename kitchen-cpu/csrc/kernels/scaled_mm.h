@@ -25,7 +25,9 @@ class Columns {
   // Codes that are not adjacent go through `spare`.
   KITCHEN_INLINE Columns(const BlockMatrix& b, Index first_row, Index first_block, Index count,
                          Buffer<codes::Byte>& spare)
-      : blocks(count), scales_(b.scales_at(first_row, first_block)) {
+      : blocks(count),
+        quarter_(first_row / 32 % 4),
+        scales_(b.scales_at(first_row - 32 * quarter_, first_block)) {
     const Index step = b.codes.step(), length = count * b.block_bytes;
     for (int lane = 0; lane < simd::kLanes; ++lane) {
       rows_[lane] = b.codes_at(smaller(first_row + lane, b.rows - 1), first_block);
@@ -43,25 +45,27 @@ class Columns {
   }
 
   KITCHEN_INLINE codes::Words word(Index offset) const {
-    return gather([&](int lane) KITCHEN_LAMBDA { return rows_[lane] + offset; });
+    unsigned words[simd::kLanes];
+    for (int lane = 0; lane < simd::kLanes; ++lane) {
+      words[lane] = codes::read<unsigned>(rows_[lane] + offset);
+    }
+    return codes::read<codes::Words>(words);
   }
 
-  // The scales of four blocks, of which the first is a multiple of 4.
+  // The scales of four blocks, of which the first is a multiple of 4. In a tile, each 16 bytes hold
+  // those of four rows that lie 32 apart.
   KITCHEN_INLINE codes::Words scales(Index block) const {
-    const codes::Byte* const tile = scales_ + block * kScaleTileRows;
-    return gather([=](int lane) KITCHEN_LAMBDA { return tile + swizzled_offset(lane, 0, 0); });
+    simd::Register quarters[4];
+    simd::transpose(quarters, [tile = scales_ + block * kScaleTileRows](int lane) KITCHEN_LAMBDA {
+      return reinterpret_cast<const BFloat16*>(tile + 16 * lane);
+    });
+    return codes::Words(quarters[quarter_]);
   }
 
   const Index blocks;
 
  private:
-  template <class Address>
-  static KITCHEN_INLINE codes::Words gather(Address address) {
-    return [&]<int... Lane>(std::integer_sequence<int, Lane...>) KITCHEN_LAMBDA {
-      return codes::Words{codes::read<unsigned>(address(Lane))...};
-    }(std::make_integer_sequence<int, simd::kLanes>());
-  }
-
+  Index quarter_;
   const codes::Byte* rows_[simd::kLanes];
   const codes::Byte* scales_;
 };

@@ -9,58 +9,75 @@ namespace {
 using namespace codes;
 
 constexpr int kBlock = Mxfp8::kBlock;
+constexpr int kLeaf = kLeafLength;
 // One transposition gives so many elements of each column.
 constexpr int kStep = 16;
 
-// The scale of one block in each lane.
-class Scale {
- public:
-  KITCHEN_INLINE Scale(Words four, Index place)
-      : exponents_(four >> (8 * unsigned(place)) & 0xff) {}
-
-  // Calls `body(i, x)` for a step from `offset` on, in ascending order.
-  //
-  // Nearly always, all codes and all results are normal numbers. Then a code's bits need only be
-  // moved into a bf16, and the scale added to its exponent, which is done for two at once.
-  template <class Body>
-  KITCHEN_INLINE void decode(const Columns& columns, Index offset, Body body) const {
-    Register words[4];
-    columns.transpose(words, offset);
-    // This turns a NaN into 0, and zero and the subnormals into 2 to 16.
-    Bytes lowest = Bytes(exponents_ - 7 <= 246 - 7);
-    unrolled<4>([&](int word) KITCHEN_LAMBDA {
-      lowest = least(lowest, Bytes(Bytes(words[word]) + Bytes(words[word]) + 2));
-    });
-    if (any(Ints(lowest <= 16))) [[unlikely]] {
-      const Register factor = widen_exponents(exponents_);
-      unrolled<kStep>([&](int i) KITCHEN_LAMBDA {
-        const Register element = widen_top_byte(Words(words[i / 4]) << (24 - i % 4 * 8));
-        body(i, simd::multiply(element, factor));
-      });
-      return;
-    }
-    const Words shift = (exponents_ - 7) << 7;
-    const auto upper_bytes = [both = Halves(shift | shift << 16)](Halves codes) KITCHEN_LAMBDA {
-      return Register((Halves(Shorts(codes) >> 4) & 0x87f0) + both);
-    };
-    unrolled<4>([&](int word) KITCHEN_LAMBDA {
-      const Register even = upper_bytes(Halves(words[word]) << 8);
-      const Register odd = upper_bytes(Halves(words[word]));
-      body(4 * word, simd::first_of_pair(even));
-      body(4 * word + 1, simd::first_of_pair(odd));
-      body(4 * word + 2, simd::second_of_pair(even));
-      body(4 * word + 3, simd::second_of_pair(odd));
+KITCHEN_INLINE void decode_any_step(Register (&decoded)[kStep], const Columns& columns,
+                                    Index offset, Words exponents) {
+  Register words[4];
+  columns.transpose(words, offset);
+  const Register scale = widen_exponents(exponents);
+#pragma GCC unroll 1
+  for (int word = 0; word < 4; ++word) {
+    unrolled<4>([&](int byte) KITCHEN_LAMBDA {
+      const Register element = widen_top_byte(Words(words[word]) << (24 - 8 * byte));
+      decoded[4 * word + byte] = simd::multiply(element, scale);
     });
   }
+}
 
- private:
-  Words exponents_;
-};
+// Calls `body(side, i, x)` for one step of each of some leaves, with i ascending. The first starts
+// at `offset`, and `exponents` has the scale of each.
+//
+// Nearly always, all codes and all results are normal numbers. Then a code's bits need only be
+// moved into a bf16, and the scale added to its exponent, which is done for two at once.
+template <int Leaves, class Body>
+KITCHEN_INLINE void decode_step(const Columns& columns, Index offset,
+                                const Words (&exponents)[Leaves], Body body) {
+  constexpr unsigned kBias = Float8E4M3::kBias, kMostRaise = 254 - 15;
+  Register words[Leaves][4];
+  Ints usual = ~Ints{};
+  unrolled<Leaves>([&](int side)
+                       KITCHEN_LAMBDA { usual &= exponents[side] - kBias <= kMostRaise; });
+  Bytes lowest = Bytes(usual);
+  unrolled<Leaves>([&](int side) KITCHEN_LAMBDA {
+    columns.transpose(words[side], offset + side * kLeaf);
+    // This turns a NaN into 0, and zero and the subnormals into 2 to 16.
+    unrolled<4>([&](int word) KITCHEN_LAMBDA {
+      const Bytes codes = Bytes(words[side][word]);
+      lowest = least(lowest, Bytes(codes + codes + 2));
+    });
+  });
+  if (any(Ints(lowest <= 16))) [[unlikely]] {
+    unrolled<Leaves>([&](int side) KITCHEN_LAMBDA {
+      Register decoded[kStep];
+      decode_any_step(decoded, columns, offset + side * kLeaf, exponents[side]);
+#pragma GCC unroll 1
+      for (int i = 0; i < kStep; ++i) {
+        body(side, i, decoded[i]);
+      }
+    });
+    return;
+  }
+  unrolled<4 * Leaves>([&](int turn) KITCHEN_LAMBDA {
+    const int side = turn % Leaves, word = turn / Leaves;
+    const Words raise = (exponents[side] - kBias) << 7;
+    const auto upper_bytes = [both = Halves(raise | raise << 16)](Halves codes) KITCHEN_LAMBDA {
+      return Register((Halves(Shorts(codes) >> 4) & 0x87f0) + both);
+    };
+    const Register even = upper_bytes(Halves(words[side][word]) << 8);
+    const Register odd = upper_bytes(Halves(words[side][word]));
+    body(side, 4 * word, simd::first_of_pair(even));
+    body(side, 4 * word + 1, simd::first_of_pair(odd));
+    body(side, 4 * word + 2, simd::second_of_pair(even));
+    body(side, 4 * word + 3, simd::second_of_pair(odd));
+  });
+}
 
 struct Mxfp8Product {
   static constexpr int kBlockBytes = Mxfp8::kBlockBytes;
-  static constexpr int kLeafBlocks = 8;
-  static constexpr int kLeaf = kLeafBlocks * kBlock;
+  static constexpr int kLeafBlocks = kLeaf / kBlock;
   static constexpr int kScales = kLeafBlocks > Vec::kSize ? kLeafBlocks : Vec::kSize;
 
   struct Left {
@@ -75,22 +92,20 @@ struct Mxfp8Product {
   template <int Leaves, class Ahead, class Body>
   static KITCHEN_INLINE void for_each_element(const Columns& columns, Index first, Index count,
                                               Ahead& ahead, Body body) {
-    Words scales[Leaves] = {};
+    Words scales[Leaves] = {}, exponents[Leaves];
     for (Index index = 0; index < count; ++index) {
-      const Index place = index & (kScaleTileBlocks - 1);
-      if (place == 0) {
-        unrolled<Leaves>([&](int side) KITCHEN_LAMBDA {
+      unrolled<Leaves>([&](int side) KITCHEN_LAMBDA {
+        if (index % kScaleTileBlocks == 0) {
           scales[side] = columns.scales(first + side * kLeafBlocks + index);
           ahead.scales();
-        });
-      }
+        }
+        exponents[side] = scales[side] & 0xff;
+        scales[side] >>= 8;
+      });
       for (Index k = index * kBlock; k < (index + 1) * kBlock; k += kStep) {
-        unrolled<Leaves>([&](int side) KITCHEN_LAMBDA {
-          ahead.codes();
-          Scale(scales[side], place)
-              .decode(columns, first * kBlock + side * kLeaf + k,
-                      [&](int i, Register x) KITCHEN_LAMBDA { body(side, k + i, x); });
-        });
+        unrolled<Leaves>([&](int) KITCHEN_LAMBDA { ahead.codes(); });
+        decode_step(columns, first * kBlock + k, exponents,
+                    [&](int side, int i, Register x) KITCHEN_LAMBDA { body(side, k + i, x); });
       }
     }
   }

@@ -29,23 +29,22 @@ KITCHEN_INLINE void load_floats(Floats& x, const T* source) {
 // One code to a byte. `code_of(i, size, power)` gives those of register i without their signs.
 template <class T, class CodeOf>
 KITCHEN_INLINE Bytes encode(const Floats& x, CodeOf code_of) {
-  Ints signs[4], sizes[4], codes[4];
-  unrolled<4>([&](int i) KITCHEN_LAMBDA {
-    signs[i] = Ints(x[i]);
-    sizes[i] = signs[i] & 0x7fffffff;
-    const Ints size = least(sizes[i], Ints{} + int{T::kLargestBits});
+  const Ints bits[4] = {Ints(x[0]), Ints(x[1]), Ints(x[2]), Ints(x[3])};
+  const Words signs = Words(to_bytes(bits)) & 0x80808080;
+  Ints codes[4], largest{};
+  unrolled<4>([&](auto i) KITCHEN_LAMBDA {
+    const Ints magnitude = bits[i] & 0x7fffffff;
+    const Ints size = least(magnitude, Ints{} + int{T::kLargestBits});
     const Ints power = most(size & 0x7f800000, Ints{} + int{T::kLeastNormalBits});
     codes[i] = Ints(code_of(i, Register(size), Words(power)));
+    largest = i == 0 ? magnitude : most(largest, magnitude);
   });
-  if (any(most(most(sizes[0], sizes[1]), most(sizes[2], sizes[3])) > 0x7f800000)) [[unlikely]] {
-    unrolled<4>([&](int i) KITCHEN_LAMBDA {
-      const Ints nan = sizes[i] > 0x7f800000;
-      codes[i] = (codes[i] & ~nan) | (nan & int{T::kNan});
-      signs[i] &= ~nan;
-    });
+  const Bytes result = to_bytes(codes) | Bytes(signs >> (8 - T::kWidth));
+  if (any(largest > 0x7f800000)) [[unlikely]] {
+    const Bytes nan = to_bytes({x[0] != x[0], x[1] != x[1], x[2] != x[2], x[3] != x[3]});
+    return (result & ~nan) | (nan & Byte{T::kNan});
   }
-  const Words sign = Words(to_bytes(signs)) & 0x80808080;
-  return to_bytes(codes) | Bytes(sign >> (8 - T::kWidth));
+  return result;
 }
 
 // The addition leaves the number of steps in the low bits, and the shift adds the binades below.
