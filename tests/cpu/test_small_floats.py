@@ -8,6 +8,7 @@ import torch
 import kitchen
 from cpu import native
 from cpu.bits import FLOATS
+from cpu.test_large_offsets import far_apart
 from kitchen import quant
 from kitchen.ops.quant.blocks import swizzled
 from kitchen.testing.memory import bits, is_real
@@ -87,3 +88,33 @@ def test_rows_are_shared_among_threads(isa, count):
         codes, stored = quant.quantize_nvfp4(x, scale, pad_16x=True)
         assert_reference_bits(quant.dequantize_nvfp4, codes, scale, stored)
         assert_reference_bits(quant.dequantize_mxfp8, *quant.quantize_mxfp8(x, pad_32x=True))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_an_input_may_reach_past_two_to_the_31(isa, axis):
+    x = torch.randn(5, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    scale, far = torch.tensor(0.01), far_apart(x, axis)
+    assert_reference_bits(quant.quantize_per_tensor_fp8, far, scale)
+    assert_reference_bits(quant.quantize_nvfp4, far, scale)
+    assert_reference_bits(quant.quantize_mxfp8, far)
+    codes, stored = quant.quantize_mxfp8(x)
+    assert_reference_bits(quant.dequantize_mxfp8, far_apart(codes, axis), stored)
+    assert_reference_bits(quant.dequantize_per_tensor_fp8, far_apart(codes, axis), scale)
+
+
+ROUND_TRIPS = {
+    "fp8": lambda x, s: quant.dequantize_per_tensor_fp8(quant.quantize_per_tensor_fp8(x, s), s),
+    "nvfp4": lambda x, s: quant.dequantize_nvfp4((q := quant.quantize_nvfp4(x, s))[0], s, q[1]),
+    "mxfp8": lambda x, s: quant.dequantize_mxfp8(*quant.quantize_mxfp8(x)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ROUND_TRIPS)
+def test_a_result_may_reach_past_two_to_the_31(name):
+    """Each writes up to 6 GiB. The rows of x overlap, so that it takes no memory."""
+    rows, width = 2**16 + 9, 2**15
+    values = torch.randn(rows + width, generator=torch.Generator().manual_seed(0)).bfloat16()
+    x, scale = values.as_strided((rows, width), (1, 1)), torch.tensor(0.01)
+    with kitchen.use("cpu"):
+        assert torch.equal(ROUND_TRIPS[name](x, scale)[-9:], ROUND_TRIPS[name](x[-9:], scale))
