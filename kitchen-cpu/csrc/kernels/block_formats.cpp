@@ -36,7 +36,7 @@ KITCHEN_INLINE Register largest_magnitudes(const T* source) {
 }
 
 // A quantizer's `scales` takes the largest magnitudes, and writes the scales' codes and a factor
-// for each block. Its `write` encodes a register's bytes of elements, given their blocks' factors.
+// for each block. `ratio` applies a factor, and `write` encodes a register's bytes of ratios.
 
 struct ToNvfp4 : Nvfp4 {
   KITCHEN_INLINE void scales(const Floats& largest, Byte* stored, float* totals) const {
@@ -56,14 +56,15 @@ struct ToNvfp4 : Nvfp4 {
     });
   }
 
-  KITCHEN_INLINE void write(Byte* target, Floats& x, const float* totals) const {
+  static KITCHEN_INLINE Register ratio(Register x, Register total) {
+    return simd::divide(x, total);
+  }
+
+  KITCHEN_INLINE void write(Byte* target, const Floats& ratios) const {
     using Narrow = Byte __attribute__((vector_size(kBytes / 2)));
-    unrolled<4>([&](int i) KITCHEN_LAMBDA {
-      x[i] = simd::divide(x[i], factor_at<kBlock>(totals, i * kLanes));
-    });
     // The product brings both codes of a pair into the upper byte.
     const unsigned short gather = hi_first ? 0x1001 : 0x0110;
-    const Halves pairs = Halves(codes::saturate<Float4E2M1>(x)) * gather >> 8;
+    const Halves pairs = Halves(codes::saturate<Float4E2M1>(ratios)) * gather >> 8;
     const Narrow packed = __builtin_convertvector(pairs, Narrow);
     std::memcpy(target, &packed, sizeof packed);
   }
@@ -84,14 +85,38 @@ struct ToMxfp8 : Mxfp8 {
   }
 
   // In a block of zeros, -0 too gets the code 0.
-  KITCHEN_INLINE void write(Byte* target, Floats& x, const float* inverses) const {
-    unrolled<4>([&](int i) KITCHEN_LAMBDA {
-      const Register inverse = factor_at<kBlock>(inverses, i * kLanes);
-      x[i] = Register(Ints(simd::multiply(x[i], inverse)) & ~(Ints(inverse) == 0));
-    });
-    codes::write(target, codes::saturate<Float8E4M3>(x), Cache::kKeep);
+  static KITCHEN_INLINE Register ratio(Register x, Register inverse) {
+    return Register(Ints(simd::multiply(x, inverse)) & ~(Ints(inverse) == 0));
+  }
+
+  KITCHEN_INLINE void write(Byte* target, const Floats& ratios) const {
+    codes::write(target, codes::saturate<Float8E4M3>(ratios), Cache::kKeep);
   }
 };
+
+// The ratios are a step ahead of the codes, which hides the latency of a division.
+template <class Format, class T>
+[[gnu::noinline]] void encode_blocks(const Format format, const T* source, Index count,
+                                     const float* factors, Byte* target) {
+  constexpr int kPieceBytes = kBytes * Format::kBlock * sizeof(T);
+  const auto divide = [=](Floats& ratios, Index index) KITCHEN_LAMBDA {
+    prefetch_ahead<kBytes>(source + index, 2 * kPieceBytes);
+    load_floats(ratios, source + index);
+    const float* const own = factors + static_cast<std::size_t>(index) / Format::kBlock;
+    unrolled<4>([&](int i) KITCHEN_LAMBDA {
+      ratios[i] = format.ratio(ratios[i], factor_at<Format::kBlock>(own, i * kLanes));
+    });
+  };
+  Floats ratios, next;
+  divide(ratios, 0);
+  for (Index index = kBytes; index < count; index += kBytes) {
+    divide(next, index);
+    format.write(target, ratios);
+    target += kBytes * Format::kBlockBytes / Format::kBlock;
+    unrolled<4>([&](int i) KITCHEN_LAMBDA { ratios[i] = next[i]; });
+  }
+  format.write(target, ratios);
+}
 
 // Quantizes `width` elements and the zeros after them, as `blocks` blocks, at most `kBytes`.
 template <class Format, class T>
@@ -113,20 +138,11 @@ KITCHEN_INLINE void quantize_piece(const Format format, const T* source, Index w
         largest_magnitudes<Format::kBlock>(group < whole ? source + group * kGroup : last);
   }
   format.scales(largest, scales, factors);
-  for (Index group = 0; group < groups; ++group) {
-    const T* const from = group < whole ? source + group * kGroup : last;
-    Byte* const to = group < whole ? target + group * kGroupBytes : last_codes;
-#pragma GCC unroll 2
-    for (int index = 0; index < kGroup; index += kBytes) {
-      prefetch_ahead<kBytes>(from + index, 2 * 4 * kGroup * sizeof(T));
-      Floats x;
-      load_floats(x, from + index);
-      format.write(to + index / (kGroup / kGroupBytes), x,
-                   factors + group * kLanes + index / Format::kBlock);
-    }
+  if (whole > 0) {
+    encode_blocks(format, source, whole * kGroup, factors, target);
   }
-
   if (whole < groups) {
+    encode_blocks(format, last, kGroup, factors + whole * kLanes, last_codes);
     const Index done = whole * kGroupBytes;
     std::memcpy(target + done, last_codes, blocks * Format::kBlockBytes - done);
   }

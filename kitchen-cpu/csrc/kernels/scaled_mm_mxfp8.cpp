@@ -10,37 +10,63 @@ using namespace codes;
 
 constexpr int kBlock = Mxfp8::kBlock;
 constexpr int kLeaf = kLeafLength;
+constexpr int kLeafBlocks = kLeaf / kBlock;
 // One transposition gives so many elements of each column.
 constexpr int kStep = 16;
 
-KITCHEN_INLINE void decode_any_step(Register (&decoded)[kStep], const Columns& columns,
-                                    Index offset, Words exponents) {
-  Register words[4];
-  columns.transpose(words, offset);
-  const Register scale = widen_exponents(exponents);
+// Nearly always, all codes and all decoded elements are normal numbers. Then a code's bits need
+// only be moved into a bf16, and its exponent raised by the scale, which is done for two at once.
+constexpr Byte kBias = Float8E4M3::kBias;
+constexpr Byte kMostRaise = 254 - 15;
+
+// The scales of one tile of blocks, of each of some leaves.
+template <int Leaves>
+struct Scales {
+  // The tile has `count` blocks, or more.
+  KITCHEN_INLINE Scales(const Columns& columns, Index block, Index count) {
+    const unsigned present = count < kScaleTileBlocks ? ~(~0u << 8 * count) : ~0u;
+    Bytes largest{};
+    unrolled<Leaves>([&](int side) KITCHEN_LAMBDA {
+      raises[side] = Words(Bytes(columns.scales(block + side * kLeafBlocks)) - kBias) & present;
+      largest = most(largest, Bytes(raises[side]));
+    });
+    usual = Bytes(largest <= kMostRaise);
+  }
+
+  KITCHEN_INLINE void next_block() {
+    unrolled<Leaves>([&](int side) KITCHEN_LAMBDA { raises[side] >>= 8; });
+  }
+
+  Words raises[Leaves];  // The low byte is that of the current block.
+  Bytes usual;           // It has a zero if an element could leave the normal numbers.
+};
+
+// Calls `body(side, i, x)` for one step of each of some leaves, with i ascending. The first leaf's
+// starts at `offset`.
+template <int Leaves, class Body>
+KITCHEN_INLINE void decode_any_step(const Columns& columns, Index offset,
+                                    const Scales<Leaves>& scales, Body body) {
+  Register words[Leaves][4], factors[Leaves];
+  unrolled<Leaves>([&](int side) KITCHEN_LAMBDA {
+    columns.transpose(words[side], offset + side * kLeaf);
+    factors[side] = widen_exponents((scales.raises[side] + kBias) & 0xff);
+  });
 #pragma GCC unroll 1
   for (int word = 0; word < 4; ++word) {
-    unrolled<4>([&](int byte) KITCHEN_LAMBDA {
-      const Register element = widen_top_byte(Words(words[word]) << (24 - 8 * byte));
-      decoded[4 * word + byte] = simd::multiply(element, scale);
+    unrolled<4 * Leaves>([&](int turn) KITCHEN_LAMBDA {
+      const int side = turn % Leaves, byte = turn / Leaves;
+      const Register element = widen_top_byte(Words(words[side][word]) << (24 - 8 * byte));
+      body(side, 4 * word + byte, simd::multiply(element, factors[side]));
     });
   }
 }
 
-// Calls `body(side, i, x)` for one step of each of some leaves, with i ascending. The first starts
-// at `offset`, and `exponents` has the scale of each.
-//
-// Nearly always, all codes and all results are normal numbers. Then a code's bits need only be
-// moved into a bf16, and the scale added to its exponent, which is done for two at once.
+// The same, in the quick way if it can.
 template <int Leaves, class Body>
-KITCHEN_INLINE void decode_step(const Columns& columns, Index offset,
-                                const Words (&exponents)[Leaves], Body body) {
-  constexpr unsigned kBias = Float8E4M3::kBias, kMostRaise = 254 - 15;
+KITCHEN_INLINE void decode_step(const Columns& columns, Index offset, const Scales<Leaves>& scales,
+                                Body body) {
   Register words[Leaves][4];
-  Ints usual = ~Ints{};
-  unrolled<Leaves>([&](int side)
-                       KITCHEN_LAMBDA { usual &= exponents[side] - kBias <= kMostRaise; });
-  Bytes lowest = Bytes(usual);
+  Bytes lowest = scales.usual;
   unrolled<Leaves>([&](int side) KITCHEN_LAMBDA {
     columns.transpose(words[side], offset + side * kLeaf);
     // This turns a NaN into 0, and zero and the subnormals into 2 to 16.
@@ -50,19 +76,11 @@ KITCHEN_INLINE void decode_step(const Columns& columns, Index offset,
     });
   });
   if (any(Ints(lowest <= 16))) [[unlikely]] {
-    unrolled<Leaves>([&](int side) KITCHEN_LAMBDA {
-      Register decoded[kStep];
-      decode_any_step(decoded, columns, offset + side * kLeaf, exponents[side]);
-#pragma GCC unroll 1
-      for (int i = 0; i < kStep; ++i) {
-        body(side, i, decoded[i]);
-      }
-    });
-    return;
+    return decode_any_step(columns, offset, scales, body);
   }
   unrolled<4 * Leaves>([&](int turn) KITCHEN_LAMBDA {
     const int side = turn % Leaves, word = turn / Leaves;
-    const Words raise = (exponents[side] - kBias) << 7;
+    const Words raise = (scales.raises[side] & 0xff) << 7;
     const auto upper_bytes = [both = Halves(raise | raise << 16)](Halves codes) KITCHEN_LAMBDA {
       return Register((Halves(Shorts(codes) >> 4) & 0x87f0) + both);
     };
@@ -77,7 +95,7 @@ KITCHEN_INLINE void decode_step(const Columns& columns, Index offset,
 
 struct Mxfp8Product {
   static constexpr int kBlockBytes = Mxfp8::kBlockBytes;
-  static constexpr int kLeafBlocks = kLeaf / kBlock;
+  static constexpr int kLeafBlocks = KITCHEN_ISA::kLeafBlocks;
   static constexpr int kScales = kLeafBlocks > Vec::kSize ? kLeafBlocks : Vec::kSize;
 
   struct Left {
@@ -92,20 +110,17 @@ struct Mxfp8Product {
   template <int Leaves, class Ahead, class Body>
   static KITCHEN_INLINE void for_each_element(const Columns& columns, Index first, Index count,
                                               Ahead& ahead, Body body) {
-    Words scales[Leaves] = {}, exponents[Leaves];
-    for (Index index = 0; index < count; ++index) {
-      unrolled<Leaves>([&](int side) KITCHEN_LAMBDA {
-        if (index % kScaleTileBlocks == 0) {
-          scales[side] = columns.scales(first + side * kLeafBlocks + index);
-          ahead.scales();
+    for (Index tile = 0; tile < count; tile += kScaleTileBlocks) {
+      Scales<Leaves> scales(columns, first + tile, count - tile);
+      unrolled<Leaves>([&](int) KITCHEN_LAMBDA { ahead.scales(); });
+      const Index end = smaller(count, tile + kScaleTileBlocks) * kBlock;
+      for (Index start = tile * kBlock; start < end; start += kBlock, scales.next_block()) {
+#pragma GCC unroll 1
+        for (Index k = start; k < start + kBlock; k += kStep) {
+          unrolled<Leaves>([&](int) KITCHEN_LAMBDA { ahead.codes(); });
+          decode_step(columns, first * kBlock + k, scales,
+                      [&](int side, int i, Register x) KITCHEN_LAMBDA { body(side, k + i, x); });
         }
-        exponents[side] = scales[side] & 0xff;
-        scales[side] >>= 8;
-      });
-      for (Index k = index * kBlock; k < (index + 1) * kBlock; k += kStep) {
-        unrolled<Leaves>([&](int) KITCHEN_LAMBDA { ahead.codes(); });
-        decode_step(columns, first * kBlock + k, exponents,
-                    [&](int side, int i, Register x) KITCHEN_LAMBDA { body(side, k + i, x); });
       }
     }
   }
