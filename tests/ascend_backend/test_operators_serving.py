@@ -138,6 +138,7 @@ LIMITS = [
     (paged(width=32), paged(width=24), "reference", "a multiple of 16 for the head size, not 24"),
     (paged(width=512), paged(width=528), "reference", "head size from 1 to 512, not 528"),
     (paged(heads=(256, 4)), paged(heads=(260, 5)), "reference", "heads from 1 to 256, not 260"),
+    (paged(heads=(1, 1)), paged(heads=(0, 0)), "reference", "heads from 1 to 256, not 0"),
     (paged(heads=(64, 1)), paged(heads=(65, 1)), "reference", "KV head from 1 to 64, not 65"),
     (paged(32), paged(24), STAGED, "a multiple of 16 up to 512 for the block size, not 24"),
     (paged(512), paged(528), STAGED, "up to 512 for the block size, not 528"),

@@ -296,7 +296,7 @@ def _decline_heads(call: Call) -> str | None:
     return _decline_ranges(
         ("a head size", width, 512),
         ("a number of heads", q.shape[1], 256),
-        ("a number of query heads for each KV head", q.shape[1] // heads, 64),
+        ("a number of query heads for each KV head", q.shape[1] // max(heads, 1), 64),
     )
 
 
