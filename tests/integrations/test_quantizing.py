@@ -103,7 +103,7 @@ def test_shared_layers_and_weights_stay_shared_and_hooks_stay_on(tmp_path):
 
     def make():
         first, second = nn.Linear(8, 8), nn.Linear(8, 8)
-        second.weight = first.weight
+        second.weight, second.bias = first.weight, first.bias
         return nn.Sequential(first, second, first)
 
     model, other, x, seen = make(), make(), torch.ones(8), []
@@ -112,6 +112,7 @@ def test_shared_layers_and_weights_stay_shared_and_hooks_stay_on(tmp_path):
         kitchen.patch(each, quantize="int8")
     assert model[0] is model[2]
     assert model[0].weight is model[1].weight
+    assert model[0].bias is model[1].bias
     safetensors.save_model(model, tmp_path / "model")
     safetensors.load_model(other, tmp_path / "model")
     assert torch.equal(model(x), other(x))
@@ -155,7 +156,7 @@ def test_the_state_round_trips_through_safetensors(tied, ids, tmp_path, way):
 
     path, config = tmp_path / "model.safetensors", tied.config
     if way == "pretrained":
-        tied.save_pretrained(tmp_path)
+        tied.save_pretrained(tmp_path, save_original_format=False)
         config = transformers.AutoConfig.from_pretrained(tmp_path)
     elif way == "model":
         save_model(tied, path)
@@ -233,6 +234,16 @@ def test_it_compiles_to_one_graph_and_exports(tied, ids, fresh_dynamo):
         compiled = torch.compile(tied, backend="eager", fullgraph=True)
         assert torch.equal(compiled(ids, use_cache=False).logits, tied(ids).logits)
         assert torch.equal(torch.export.export(mlp, (x,)).module()(x), mlp(x))
+
+
+@pytest.mark.slow
+def test_inductor_keeps_the_bits(build, ids, fresh_dynamo):
+    pytest.importorskip("kitchen_cpu")
+    model = build(num_hidden_layers=1)
+    kitchen.patch(model, quantize="int8", deterministic="portable")
+    with torch.no_grad():
+        compiled = torch.compile(model, fullgraph=True)
+        assert torch.equal(compiled(ids, use_cache=False).logits, model(ids).logits)
 
 
 def test_decoding_has_the_bits_of_a_prefill_in_portable_mode(build, ids):

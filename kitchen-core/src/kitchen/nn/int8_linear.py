@@ -89,7 +89,8 @@ class Int8Linear(torch.nn.Module):
         outputs, inputs = linear.weight.shape
         layer = cls(inputs, outputs, False, "meta", out_dtype=out_dtype, **rotation)
         layer.weight, layer.weight_scale = quantized(linear.weight, layer.convrot_groupsize)
-        layer.bias = frozen(linear.bias)
+        if linear.bias is not None:
+            layer.bias = torch.nn.Parameter(linear.bias.detach().clone(), requires_grad=False)
         return layer.train(linear.training)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -181,7 +182,3 @@ def quantized(weight: Tensor, group: int | None) -> tuple[Tensor, Tensor]:
         values = rotated(values.float(), group) if group else values
         codes[piece], scales[piece] = dynamic_quant(values)
     return codes, scales
-
-
-def frozen(bias: Tensor | None) -> torch.nn.Parameter | None:
-    return None if bias is None else torch.nn.Parameter(bias.detach().clone(), requires_grad=False)

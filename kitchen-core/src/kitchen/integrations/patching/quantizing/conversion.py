@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from kitchen.integrations.patching.quantizing import pretrained
 from kitchen.integrations.patching.quantizing.choice import Layer
-from kitchen.nn.int8_linear import Int8Linear, frozen, quantized, widest_group
+from kitchen.nn.int8_linear import Int8Linear, quantized, widest_group
 
 _HOOKS = (
     *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
@@ -71,7 +71,7 @@ class Conversion:
             if key not in done:
                 done[key] = quantized(_matrix(old, layer), new.convrot_groupsize)
             new.weight, new.weight_scale = done[key]
-            new.bias = frozen(getattr(old, "bias", None))
+            new.bias = old._parameters.get("bias")  # Itself, since another module may share it.
             # The same tables, so that the handles of these hooks still remove them.
             vars(new).update({name: vars(old)[name] for name in _HOOKS})
             self._put(layer, new)
