@@ -163,7 +163,7 @@ class ModelRow:
 
 
 _INT8 = targets.Target(
-    "A model in int8", (targets.faster(1, "bf16"),), cpu_only=True, after=targets.DECODING
+    "A model with int8 layers", (targets.faster(1, "bf16"),), cpu_only=True, after=targets.DECODING
 )
 
 # Without matrix instructions, stock bf16 is several times slower than fp32 on many tokens.
