@@ -95,7 +95,7 @@ def test_the_ops_page_gives_the_signature_of_every_function():
         bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         # The page writes 1e-6 and "none" as people do, and gives an in-place twin by name only.
         signature = str(bare).replace("e-0", "e-").replace("'", '"')
-        twin = name.removesuffix("_")
+        twin = name.removesuffix("_") if name.removesuffix("_") in functions else name
         if f"`{twin}{signature}`" not in text or (name != twin and f"`{name}`" not in text):
             missing.append(name + signature)
     assert functions
