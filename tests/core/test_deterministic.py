@@ -66,6 +66,12 @@ def test_without_a_kernel_it_fails_and_says_what_to_install(x):
     raised.match("Install a backend.*kitchen-cpu")
 
 
+def test_it_does_not_name_a_backend_that_is_installed_and_lacks_the_op(ladder, x):
+    with kitchen.deterministic(), pytest.raises(kitchen.NoKernelError) as raised:
+        kitchen.quant.dynamic_quant(x)
+    raised.match("for dynamic_quant on cpu tensors, which the installed ones lack")
+
+
 def test_use_chooses_among_the_kernels_that_meet_the_level_only(ladder, served, x):
     with kitchen.deterministic():
         with kitchen.use("portable"):

@@ -287,9 +287,14 @@ class Route:
     def failure(self, call: Call) -> NoKernelError:
         message = f"no kernel can serve {self.explain(call)}"
         if self.guarantee is not Guarantee.NONE and not self._named and not self._family():
+            kind = call.device.type
+            if any(candidate.guarantee >= self.guarantee for candidate in self._kernels):
+                wanted = f"{call.op.name} on {kind} tensors, which the installed ones lack"
+            else:
+                wanted = f"{kind} tensors (one named like kitchen-{kind})"
             message += (
-                f"\nInstall a backend with {self.guarantee} kernels for {call.device.type} tensors"
-                f" (one named like kitchen-{call.device.type}), or leave deterministic mode."
+                f"\nInstall a backend with {self.guarantee} kernels for {wanted}, or leave"
+                " deterministic mode."
             )
         return NoKernelError(message)
 
