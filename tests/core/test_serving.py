@@ -156,7 +156,7 @@ def test_a_step_without_sequences_queries_or_blocks(queries, blocks):
 
 
 @pytest.mark.parametrize("unused", [0, -1, 2**31 - 1])
-@pytest.mark.parametrize(("sequences", "used"), [(2, 3), (2, 100), (5, 100)])
+@pytest.mark.parametrize(("sequences", "used"), [(2, 3), (2, 40), (5, 100)])
 def test_only_the_used_entries_of_a_table_are_checked(sequences, used, unused):
     """Tables of these sizes take each of the check's ways."""
     lengths = torch.tensor([1] * (sequences - 1) + [2 * used - 1])

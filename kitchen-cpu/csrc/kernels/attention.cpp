@@ -71,8 +71,11 @@ class FewRows : Worker {
     task_ = task;
     for (Index head = 0; head < task.heads; ++head) {
       Worker::select(task, head);
-      pack(queries_.rows_of(problem_.q).transposed(), panels_ + head * panel_size(problem_.depth),
-           Vec::kSize);
+      pack(queries_.rows_of(problem_.q).transposed(), keys_, Vec::kSize);
+      float* const panel = panels_ + head * panel_size(problem_.depth);
+      for (Index channel = 0; channel < problem_.depth; ++channel) {
+        keep(panel + channel * panel_pitch(), load(keys_ + channel * Vec::kSize));
+      }
     }
   }
 
@@ -139,6 +142,9 @@ class FewRows : Worker {
     return {tokens, steps};
   }
 
+  // The channels of the queries follow each other without a gap, and so take few cache lines.
+  Index panel_pitch() const { return queries_.count; }
+
   Head head_at(Index head) const {
     return {task_.keys.batch, task_.keys.response, task_.keys.head + head};
   }
@@ -158,7 +164,7 @@ class FewRows : Worker {
     for (Index first = keys.begin; first < keys.end; first += Vec::kSize) {
       const Index count = smaller(Vec::kSize, keys.end - first);
       pack(source.with_rows(first - keys.begin, count).transposed(), keys_, Vec::kSize);
-      multiply_into<1>(rows, {panel, Vec::kSize, keys_, Vec::kSize, problem_.depth}, {},
+      multiply_into<1>(rows, {panel, panel_pitch(), keys_, Vec::kSize, problem_.depth}, {},
                        scoring_.factor, weights + first, kKeyBlock, fetch);
     }
 

@@ -56,7 +56,7 @@ def _check_store_kv(
 def _check_slots(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
     values = slots.tolist()
     blocks, block_size, _, _ = k_cache.shape
-    if max(values, default=-1) < blocks * block_size and len({*values}) == len(values):
+    if not values or (max(values) < blocks * block_size and len({*values}) == len(values)):
         return
     tokens: dict[int, int] = {}
     for token, slot in enumerate(values):

@@ -18,7 +18,7 @@ from kitchen.ops.checks import check_axes, check_float, check_index, check_shape
 
 _SAMPLES = "kitchen.testing.samples.attention_cached:"
 # Python goes through so many entries of a block table in the time of a few calls of PyTorch.
-_SHORT_TABLE = 256
+_SHORT_TABLE = 100
 
 # References
 
@@ -194,9 +194,8 @@ def _check_paged_values(
         checks.check_packing("q", "q", q, cu_q_lens, max_q_len)
 
     table = block_table
-    if sequences * width > _SHORT_TABLE:
-        width = -(-max(lengths) // block_size)
-        table = table[:, :width]
+    if sequences * width > _SHORT_TABLE and (needed := -(-max(lengths) // block_size)) < width:
+        table, width = table[:, :needed], needed
     if sequences * width > _SHORT_TABLE and (
         _all_below(table, blocks)
         or _all_below(table * _used_blocks(table, kv_lengths, block_size), blocks)
