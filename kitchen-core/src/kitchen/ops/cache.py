@@ -15,12 +15,12 @@ def _store_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Ten
     slots = slots.long()
     inside = slots < blocks * block_size
     torch._assert_async(inside.all(), "store_kv_: a slot is out of range")
-    if len(slots) == 0 or blocks == 0:
+    if slots.shape[0] == 0 or blocks == 0:
         return
     # To leave the skipped tokens out would give a shape that depends on data. So each repeats a
     # token that is stored, or if there is none, what slot 0 holds.
     stored = inside & (slots >= 0)
-    tokens = torch.arange(len(slots), device=slots.device).where(stored, stored.int().argmax())
+    tokens = torch.arange(slots.shape[0], device=slots.device).where(stored, stored.int().argmax())
     slots = slots.where(stored, 0)[tokens]
     places = slots // block_size, slots % block_size
     for new, cache in ((k, k_cache), (v, v_cache)):

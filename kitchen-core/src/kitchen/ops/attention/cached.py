@@ -82,7 +82,7 @@ def _paged_attention(
     out_dtype: torch.dtype | None,
     return_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    (blocks, block_size), tokens = k_cache.shape[:2], len(q)
+    (blocks, block_size), tokens = k_cache.shape[:2], q.shape[0]
     table, lengths = block_table[:, : None if blocks else 0].long(), kv_lengths.long()
     table = table.where(_used_blocks(table, lengths, block_size), 0)
     if cu_q_lens is None:

@@ -43,10 +43,10 @@ def smoothed(x: Tensor, smooth: Tensor | None, token_counts: Tensor | None) -> T
         return x.float()
     if token_counts is None:
         return x.float() * smooth.float()
-    rows = torch.arange(x.shape[:-1].numel(), device=x.device)
+    rows = torch.arange(math.prod(x.shape[:-1]), device=x.device)
     ends = token_counts.cumsum(0)
     if x.device.type != "cpu":  # On the CPU, the spec has checked them.
-        sound = (token_counts >= 0).all() & (token_counts.sum() == len(rows))
+        sound = (token_counts >= 0).all() & (token_counts.sum() == rows.shape[0])
         torch._assert_async(sound, "`token_counts` must add up to the rows of `x`")
     experts = (rows[:, None] >= ends[:-1]).sum(-1)
     return x.float() * smooth.float()[experts].reshape(x.shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 
 import torch
@@ -33,7 +34,7 @@ def _mixed(word: Tensor) -> Tensor:
 
 def noise(like: Tensor, seed: int) -> Tensor:
     """Return a fraction of 16 bits for each element, from the seed, its row and its column."""
-    rows = torch.arange(like.shape[:-1].numel(), device=like.device)
+    rows = torch.arange(math.prod(like.shape[:-1]), device=like.device)
     columns = torch.arange(like.shape[-1] if like.ndim else 1, device=like.device)
     keys = _mixed((_mixed(rows.new_full((), seed)) + rows) & _WORD)
     words = _mixed(keys[:, None] ^ _mixed(columns & _WORD))
