@@ -11,10 +11,11 @@ import torch
 from triton.runtime import JITFunction
 
 import kitchen
+from kitchen import quant
 from kitchen_uc.tiles import source
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-ON_MATRIX_UNITS = {"product", "attention", "of_queries", "of_keys"}
+ON_MATRIX_UNITS = {"product", "attention", "of_queries", "of_keys", "int8_product"}
 
 
 def every_kernel():
@@ -98,12 +99,78 @@ def _flags(*shape):
     return torch.ones(shape, dtype=torch.bool)
 
 
+def plain(*shape, dtype=BF16):
+    """For the ops without a backward pass."""
+    return torch.empty(shape, dtype=dtype)
+
+
+def _codes(*shape):
+    return plain(*shape, dtype=torch.int8)
+
+
+def int8_linear(rows=2048, depth=4096, dtype=BF16, **options):
+    gated = options.get("input_act") in ("swiglu", "situ")
+    x, scales = plain(rows, depth * (1 + gated), dtype=dtype), plain(4096, dtype=FP32)
+    quant.int8_linear(x, _codes(4096, depth), scales, plain(4096), dtype, **options)
+
+
+def _w4a4(rows):
+    quant.convrot_w4a4_linear(plain(rows, 3072), _codes(4096, 1536), plain(4096, dtype=FP32))
+
+
+def _int8_tables():
+    x, residual = plain(4, 65, 200)[:, :64], plain(64, 4, 40).transpose(0, 1)
+    weight = _codes(200, 40).T, plain(1)
+    quant.int8_linear(x, *weight, residual=residual, residual_scale=plain(40))
+    quant.quant_gemm(_codes(4, 65, 200)[:, :64], weight[0], x[..., 0], weight[1], out_dtype=FP32)
+
+
+def int8_attention(size=128, dtype=BF16, **options):
+    q, k = plain(2, 8, 512, size, dtype=dtype), plain(2, 2, 512, size, dtype=dtype)
+    kitchen.int8_attention(q, k, k, **options)
+
+
+def paged(block_size=16, queries=None, **options):
+    cache, table, lengths = plain(9, block_size, 2, 128), zeros(2, 32).int(), zeros(2).int()
+    starts = queries and torch.tensor([0, 1, queries], dtype=torch.int32)
+    q = plain(queries or 2, 8, 128)
+    kitchen.paged_attention(q, cache, cache, table, lengths, cu_q_lens=starts, **options)
+
+
+def decode():
+    cache = plain(2, 2, 512, 128)
+    kitchen.decode_attention(plain(2, 8, 1, 128), cache, cache, zeros(2))
+
+
+def _store(tokens=3, block_size=16, heads=8, size=128):
+    new, caches = plain(tokens, heads, size), [plain(tokens, block_size, heads, size) for _ in "kv"]
+    kitchen.store_kv_(new, new, *caches, torch.arange(tokens))
+
+
+def _served_ones():
+    one = plain(1, 1, 1, 1)
+    _store(1, 1, 1, 1)
+    kitchen.paged_attention(one[0], one, one, zeros(1, 1), zeros(1), cu_q_lens=torch.arange(2))
+    kitchen.int8_attention(one, one, one)
+    quant.int8_linear(one, _codes(1, 1), one, input_act="rms_norm", input_act_weight=plain(1))
+    quant.int8_linear(plain(1, 2), _codes(1, 1), one, input_act="swiglu")
+
+
 #: What models spend their time in.
 COMMON = {
     "linear": linear,
     "attention": attention,
     "attention, head size 64": functools.partial(attention, 64),
     "attention_varlen": _varlen,
+}
+
+#: What quantized and served models spend their time in.
+SERVED = {
+    "int8_linear": int8_linear,
+    "int8_linear, decoding": functools.partial(int8_linear, 1),
+    "int8_attention": int8_attention,
+    "paged_attention": paged,
+    "decode_attention": decode,
 }
 
 OTHERS = {
@@ -127,4 +194,18 @@ OTHERS = {
     "attention, head size 512": functools.partial(attention, 512),
     "attention, fp32 and head size 256": functools.partial(attention, 256, FP32),
     "prefix_shared_attention": _prefix,
+    "int8_linear, gelu": lambda: int8_linear(1, 8192, FP16, input_act="gelu_tanh", convrot=True),
+    "int8_linear, situ": lambda: int8_linear(1, 2048, input_act="situ"),
+    "int8_linear, rms_norm": lambda: int8_linear(
+        input_act="rms_norm", input_act_weight=plain(4096)
+    ),
+    "int8 tables": _int8_tables,
+    "convrot_w4a4_linear": lambda: [_w4a4(rows) for rows in (1, 2048)],
+    "int8_attention, masked": lambda: int8_attention(64, attn_mask=plain(512, 512)),
+    "int8_attention, fp32": lambda: int8_attention(16, FP32, attn_mask=_flags(2, 1, 1, 512)),
+    "int8_attention, head size 512": functools.partial(int8_attention, 512),
+    "paged_attention, prefill": lambda: paged(100, 300, causal=True, window=99, return_lse=True),
+    "store_kv_": _store,
+    "served ones": _served_ones,
 }
+ROTATING = {"int8_linear, gelu", "convrot_w4a4_linear"}

@@ -69,6 +69,10 @@ class Builder(original.InterpreterBuilder):
         )
 
     def create_dot(self, a, b, sums, precision, imprecise):
+        if a.dtype.scalar == tl.int8:
+            # Such sums are exact in fp64, whose product is fast.
+            exact = a.data.astype(np.float64) @ b.data.astype(np.float64) + sums.data
+            return TensorHandle(exact.astype(np.int64).astype(np.int32), tl.int32)
         assert precision.name == "IEEE"
         left, right, total = _values(a).astype(np.float64), _values(b).astype(np.float64), sums.data
         step = 1 if a.dtype.scalar == tl.float32 else _TERMS_OF_AN_INSTRUCTION

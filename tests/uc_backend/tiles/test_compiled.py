@@ -58,11 +58,34 @@ def test_the_common_calls_have_fast_loops(chip, name):
             assert_fast(launch)
 
 
+@pytest.mark.parametrize(
+    ("chip", "name"),
+    [
+        pytest.param(chip, name, marks=[] if name == "int8_linear" else [pytest.mark.slow])
+        for chip in GPUS
+        for name in calls.SERVED
+    ],
+)
+def test_so_have_the_quantized_and_serving_calls(chip, name):
+    *before, launch = launches_of(chip, calls.SERVED[name])
+    on_integers = any(re.search("[si]8", found) for found in listing.matrix_instructions(launch))
+    assert on_integers == name.startswith("int8")
+    assert_fast(launch)
+    assert not any(one.metadata.enable_fp_fusion for one in (*before, launch))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gelu", "situ", "rms_norm"])
+def test_the_portable_kernels_hold_no_approximate_instruction(name):
+    for launch in launches_of("sm_90", calls.OTHERS[f"int8_linear, {name}"]):
+        assert not re.search(r"\.approx|div\.full|\.ftz", launch.text("ptx"))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", GPUS)
 def test_every_kernel_compiles_and_fits_shared_memory(chip):
     compiled = set()
-    for name, call in (calls.COMMON | calls.OTHERS).items():
+    for name, call in (calls.COMMON | calls.SERVED | calls.OTHERS).items():
         for launch in launches_of(chip, call):
             compiled.add(launch.name)
             if launch.name in ON_MATRIX_UNITS:
@@ -113,9 +136,11 @@ def test_the_matrix_instruction_depends_on_no_size_layout_or_mask(chip):
         functools.partial(_attention, 77, _unaligned, causal=True, key_padding_mask=padding),
         calls.COMMON["attention_varlen"],
         calls.OTHERS["prefix_shared_attention"],
+        calls.SERVED["paged_attention"],
+        calls.SERVED["decode_attention"],
     ]
-    shapes = {name: set() for name in ON_MATRIX_UNITS}
+    shapes = {name: set() for name in ON_MATRIX_UNITS - {"int8_product"}}
     for launch in (launch for variant in variants for launch in launches_of(chip, variant)):
-        if launch.name in ON_MATRIX_UNITS:
+        if launch.name in shapes:
             shapes[launch.name].add(frozenset(listing.matrix_instructions(launch)))
     assert all(len(found) == 1 for found in shapes.values()), shapes

@@ -17,13 +17,18 @@ OPS = {
     "attention_varlen": ["attention_varlen_backward"],
     "prefix_shared_attention": ["prefix_shared_attention_backward"],
 }
+#: These have no backward pass.
+INFERENCE_OPS = (
+    *("quant_gemm", "int8_linear", "convrot_w4a4_linear"),
+    *("store_kv_", "paged_attention", "decode_attention", "int8_attention"),
+)
 
 
 def assert_passed(report, ops):
     report.assert_passed()
     assert report.counts["declined"] == 0
     served = {summary.op for summary in report.kernels.values() if summary.passed}
-    assert served >= {name for op in ops for name in (op, *OPS[op])}
+    assert served >= {name for op in ops for name in (op, *OPS.get(op, ()))}
 
 
 @pytest.fixture
@@ -40,7 +45,7 @@ def smaller_crowds(target, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [*OPS, *INFERENCE_OPS])
 def test_the_kit_passes(op, target, smaller_crowds):
     assert_passed(kitchen.testing.check(target.kernel, device=target.device, ops=op), [op])
 
@@ -60,6 +65,29 @@ def test_a_few_cases_of_each_op_pass(target):
         "attention/invariant/padded_window.bf16.with_padding",
     ]
     assert_passed(kitchen.testing.check(*_some(target.kernel, cases), device=target.device), OPS)
+
+
+def test_a_few_cases_of_each_quantized_and_serving_op_pass(target):
+    cases = [
+        *(f"{op}/{check}/small.bf16" for op in INFERENCE_OPS[1:] for check in ("memory", "values")),
+        *(f"quant_gemm/{check}/small.fp32" for check in ("memory", "values")),
+        "int8_attention/nonfinite/*.bf16.unused_nan",
+        "int8_attention/values/additive.fp32",
+    ]
+    if target.device != "npu":
+        cases += ["int8_linear/portable", "convrot_w4a4_linear/portable/small*"]
+    report = kitchen.testing.check(*_some(target.kernel, cases), device=target.device)
+    assert_passed(report, INFERENCE_OPS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["sm_80", "gfx942", "910B"])
+def test_so_do_those_ops_on_other_chips(chip):
+    cases = [f"{op}/values/*.bf16" for op in INFERENCE_OPS]
+    cases += ["*/memory/small.bf16", "*/nonfinite/*.bf16.unused_nan", "*/nonfinite/small.bf16.*"]
+    cases += [f"{op}_attention/invariant/*.bf16.as_attention" for op in ("paged", "decode")]
+    with interpreted(chip):
+        assert_passed(kitchen.testing.check(*_some(NAME, cases), ops=INFERENCE_OPS), INFERENCE_OPS)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kitchen
-from kitchen.backend import BELOW_TORCH, INVARIANT, Call, TensorMeta, ops
+from kitchen.backend import BELOW_TORCH, INVARIANT, PORTABLE, Call, TensorMeta, ops
 from kitchen_uc.tiles import kernels
 from uc_backend.tiles.stand_in import NAME, standing_in
 
@@ -24,9 +24,20 @@ print([k.accepts.decline(call) for k in kernels.table(("cuda",)) if k.op is call
 
 def test_whole_families_are_served():
     table = kernels.table(("cuda", "npu"))
-    assert {k.op for k in table} == {op for op in ops if op.family in ("product", "attention")}
-    promises = {(k.name, k.guarantee, k.priority, k.untested, k.devices) for k in table}
-    assert promises == {("triton", INVARIANT, BELOW_TORCH + 5, True, ("cuda", "npu"))}
+    families = {
+        "product": (INVARIANT, INVARIANT),
+        "attention": (INVARIANT, INVARIANT),
+        "int8_attention": (INVARIANT, INVARIANT),
+        "int8_product": (PORTABLE, INVARIANT),
+        "cache": (PORTABLE, PORTABLE),
+    }
+    assert {(k.op, k.devices, k.guarantee) for k in table} == {
+        (op, (device,), guarantee)
+        for op in ops
+        if op.family in families
+        for device, guarantee in zip(("cuda", "npu"), families[op.family], strict=True)
+    }
+    assert {(k.name, k.priority, k.untested) for k in table} == {("triton", BELOW_TORCH + 5, True)}
 
 
 def test_the_table_and_its_predicates_need_no_triton():
@@ -47,6 +58,16 @@ def ones(*shape, dtype=torch.float32):
     return torch.ones((), dtype=dtype).expand(shape)
 
 
+def paged(v_cache, width):
+    table, k_cache = ones(1, width, dtype=torch.int32), ones(*v_cache.shape[:3], 8)
+    return kitchen.paged_attention(ones(1, 1, 8), k_cache, v_cache, table * 0, table[:, 0])
+
+
+def rotated(group):
+    weight = ones(1, group // 2, dtype=torch.int8), ones(1)
+    return kitchen.quant.convrot_w4a4_linear(ones(1, group), *weight, convrot_groupsize=group)
+
+
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
@@ -54,6 +75,9 @@ def ones(*shape, dtype=torch.float32):
         (lambda: kitchen.gemm(ones(2, 2), ones(2, 2), out_dtype=torch.float64), "result is fp64"),
         (lambda: kitchen.linear(ones(1, 2**29), ones(1, 2**29)), r"2\^29 rows or columns"),
         (lambda: kitchen.attention(*[ones(1, 1, 1, 8)] * 2, ones(1, 1, 1, 257)), "size 257, more"),
+        (lambda: paged(ones(1, 1, 1, 257), 1), "v_cache has the head size 257"),
+        (lambda: paged(ones(1, 2**15, 1, 8), 2**14), r"which is 2\^29 or more"),
+        (lambda: rotated(4096), "convrot_groupsize is 4096, more than 1024"),
     ],
 )
 def test_a_limit_is_declined_with_its_reason(call, reason):

@@ -32,6 +32,7 @@ class Chip(NamedTuple):
     Attributes:
         halves: The tiles for operands of one 16-bit dtype.
         singles: The tiles for all others, which are multiplied in fp32.
+        codes: A large and a small tile for products of int8. Being exact, they may take either.
         few_programs: So many leave about half of the chip idle.
         most_programs: The limit of one launch.
         longest_run: One loop of a product sums so many parts, in up to three tiles of registers.
@@ -44,6 +45,7 @@ class Chip(NamedTuple):
 
     halves: Tiles
     singles: Tiles
+    codes: tuple[Tile, Tile]
     few_programs: int
     most_programs: int
     longest_run: int = 4
@@ -59,6 +61,7 @@ _GPU_SINGLES = Tiles(Tile(64, 16, stages=3), _SMALL, _SMALL, _SMALL)
 
 # Without this, ptxas may answer a lack of registers by taking only 32.
 _ALL_REGISTERS = (("maxnreg", 255),)
+_NVIDIA_CODES = (Tile(128, 128, 8, 3), Tile(32, 256, 4, 4))
 _AMPERE = Chip(
     Tiles(
         Tile(128, 64, 8, 4),
@@ -67,6 +70,7 @@ _AMPERE = Chip(
         {64: Tile(128, 64, 8, 3), 128: Tile(128, 16, 8, 3), 256: Tile(32, 16), 512: Tile(16, 16)},
     ),
     _GPU_SINGLES,
+    _NVIDIA_CODES,
     few_programs=54,
     most_programs=2**31 - 1,
     mixes_tensors=True,
@@ -80,6 +84,7 @@ _HOPPER = Chip(
         {64: Tile(128, 64, 8, 3), 128: Tile(128, 32, 8, 3), 256: Tile(32, 16), 512: Tile(16, 16)},
     ),
     _GPU_SINGLES,
+    _NVIDIA_CODES,
     few_programs=66,
     most_programs=2**31 - 1,
     mixes_tensors=True,
@@ -102,6 +107,7 @@ _AMD = Chip(
         {64: Tile(64, 32), 128: Tile(64, 16), 256: Tile(32, 16), 512: Tile(16, 16, stages=1)},
     ),
     _GPU_SINGLES,
+    (Tile(128, 128, 8), Tile(32, 256)),
     few_programs=152,
     # A launch has fewer than 2^32 threads, and a program up to 512.
     most_programs=2**23 - 1,
@@ -113,6 +119,7 @@ _NPU_TILES = Tiles(Tile(64, 64), _NPU_ATTENTION, _NPU_ATTENTION, _NPU_ATTENTION)
 _ASCEND = Chip(
     _NPU_TILES,
     _NPU_TILES,
+    (Tile(64, 128), Tile(32, 256)),
     few_programs=12,
     most_programs=65535,
     longest_run=1,

@@ -13,7 +13,16 @@ from collections.abc import Callable
 
 import torch
 
-from kitchen.backend import BELOW_TORCH, INVARIANT, Call, Kernel, Predicate, ops
+from kitchen.backend import (
+    BELOW_TORCH,
+    INVARIANT,
+    PORTABLE,
+    Call,
+    Guarantee,
+    Kernel,
+    Predicate,
+    ops,
+)
 from kitchen_uc import toolchains
 
 # Below PyTorch's own operators, and above kernels that do without matrix units.
@@ -23,6 +32,8 @@ PRIORITY = BELOW_TORCH + 5
 _MOST_INDICES = 2**29
 # The smallest tiles of longer heads would not fit the shared memory of every GPU.
 _HEAD_BYTES = 1024
+# A group is rotated within one tile.
+_LARGEST_GROUP = 1024
 
 
 def _decline_doubles(call: Call) -> str | None:
@@ -41,10 +52,28 @@ def _decline_long_axes(call: Call) -> str | None:
 
 
 def _decline_wide_heads(call: Call) -> str | None:
-    for name in ("q", "v_prefix" if "prefix" in call.op.name else "v"):
+    for name in call.op.signature.names:
+        if name not in ("q", "v", "v_prefix", "v_cache") or call[name] is None:
+            continue
         size, most = call[name].shape[-1], _HEAD_BYTES // call[name].dtype.itemsize
         if size > most:
             return f"{name} has the head size {size}, more than {most}"
+    return None
+
+
+def _decline_long_tables(call: Call) -> str | None:
+    if call.op is ops.paged_attention:
+        room = call["block_table"].shape[1] * call["k_cache"].shape[1]
+        if room >= _MOST_INDICES:
+            return f"a row of block_table has room for {room} keys, which is 2^29 or more"
+    return None
+
+
+def _decline_large_groups(call: Call) -> str | None:
+    if "convrot_groupsize" in call.op.signature.names:
+        group = call["convrot_groupsize"] or 1
+        if group > _LARGEST_GROUP:
+            return f"convrot_groupsize is {group}, more than {_LARGEST_GROUP}"
     return None
 
 
@@ -54,6 +83,8 @@ _MATRICES = (
     & Predicate("a working compiler", lambda call: toolchains.missing(call.device.type))
 )
 _HEADS = _MATRICES & Predicate("head size at most 512, or 256 in fp32", _decline_wide_heads)
+_CODES = _MATRICES & Predicate(f"groups of at most {_LARGEST_GROUP}", _decline_large_groups)
+_PAGES = _HEADS & Predicate("room for fewer than 2^29 keys", _decline_long_tables)
 
 # A module of `families` has a function with the name of each of its ops.
 _FAMILIES = {
@@ -65,7 +96,17 @@ _FAMILIES = {
         _HEADS,
         ("attention_backward", "attention_varlen_backward", "prefix_shared_attention_backward"),
     ),
+    "attention_cached": (_PAGES, ("paged_attention", "decode_attention")),
+    "cache": (_MATRICES, ("store_kv_",)),
+    "int8_attention": (_HEADS, ("int8_attention",)),
+    "int8_product": (_CODES, ("quant_gemm", "int8_linear", "convrot_w4a4_linear")),
 }
+
+
+def _guarantee(family: str, devices: tuple[str, ...]) -> Guarantee:
+    """The int8 products need IEEE division and subnormals, which an NPU is not known to have."""
+    is_exact = family == "cache" or (family == "int8_product" and "npu" not in devices)
+    return PORTABLE if is_exact else INVARIANT
 
 
 def _prepare(family: str, call: Call) -> Callable[..., None]:
@@ -79,17 +120,19 @@ def _prepare(family: str, call: Call) -> Callable[..., None]:
 
 def table(devices: tuple[str, ...]) -> list[Kernel]:
     """Return the kernels, for the device types that the installed Triton compiles for."""
+    groups = [tuple(d for d in devices if (d == "npu") == is_npu) for is_npu in (False, True)]
     return [
         Kernel(
             ops[name],
             prepare=functools.partial(_prepare, family),
             accepts=accepts,
-            guarantee=INVARIANT,
+            guarantee=_guarantee(family, group),
             priority=PRIORITY,
             name="triton",
             untested=True,
-            devices=devices,
+            devices=group,
         )
         for family, (accepts, names) in _FAMILIES.items()
         for name in names
+        for group in filter(None, groups)
     ]

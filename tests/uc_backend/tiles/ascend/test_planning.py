@@ -23,10 +23,12 @@ def planner():
 
 def test_every_kernel_fits_the_memory_of_a_910b():
     compiled = set()
-    for name, call in (calls.COMMON | calls.OTHERS).items():
+    for name, call in (calls.COMMON | calls.SERVED | calls.OTHERS).items():
         for launch in launches_of("910B", call):
             compiled.add(launch.name)
-            assert (b"@mma_tile" in launch.binary) == (launch.name in calls.ON_MATRIX_UNITS), name
+            rotates = launch.name == "quantize_rows" and name in calls.ROTATING
+            is_product = rotates or launch.name in calls.ON_MATRIX_UNITS
+            assert (b"@mma_tile" in launch.binary) == is_product, name
     assert compiled == calls.every_kernel()
 
 

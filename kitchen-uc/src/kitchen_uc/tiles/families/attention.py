@@ -1,4 +1,4 @@
-"""The three forms of attention, as one problem: source/attention.py."""
+"""The forms of attention, as one problem: source/attention.py."""
 
 from __future__ import annotations
 
@@ -35,7 +35,8 @@ def numbered(program: Program, kept: View) -> tuple[View, View]:
 class Problem:
     """Sequences of (head, token, channel). Each response is one, and packed ones count as one.
 
-    `arguments` has what the kernels of all passes share.
+    `arguments` has what the kernels of all passes share. `room` is the most keys that a sequence
+    can have in a paged cache.
     """
 
     def __init__(
@@ -49,7 +50,8 @@ class Problem:
         own: tuple[View | None, View | None] = (None, None),
         kept: View | None = None,
         mask: View | None = None,
-        offsets: tuple[View, View, int | None, int | None] | None = None,
+        offsets: tuple[View, View | None, int | None, int | None] | None = None,
+        room: int | None = None,
     ) -> None:
         causal, scale, window, softcap = options[:4]
         self.program = program
@@ -59,7 +61,8 @@ class Problem:
         q_shape, k_shape = self.by_head(q).shape, self.by_head(k).shape
         self.sequences = math.prod(q_shape[:-3])
         self.heads, self.queries = q_shape[-3:-1]
-        self.key_heads, self.shared_keys = k_shape[-3:-1]
+        self.key_heads = k_shape[-3]
+        self.shared_keys = k_shape[-2] if room is None else room
         self.group = max(self.heads // max(self.key_heads, 1), 1)
         self.responses = q.shape[1] if len(q.shape) == 5 else 1
         self.widths = [max(_NARROWEST, power_of_two(view.width)) for view in (q, v)]
@@ -74,6 +77,12 @@ class Problem:
         self.arguments: dict[str, Any] = {
             **self.described(q=q, k=k, v=v, k2=own[0], v2=own[1]),
             **described(program, "mask", mask, (*_AXES[:3], "key")),
+            **described(program, "lengths", None, ("sequence",)),
+            **described(program, "table", None, ("sequence", "page")),
+            "blocks": 0,
+            "PAGE": 1,
+            "q_scales": None,
+            "k_scales": None,
             "key_counts": counts,
             "key_places": places,
             "heads": self.heads,
@@ -96,7 +105,7 @@ class Problem:
         }
 
     def by_head(self, view: View) -> View:
-        return view.take([None, 1, 0, 2]) if self._offsets else view
+        return view.take([None, 1, 0, 2]) if self._offsets and len(view.shape) == 3 else view
 
     def described(self, **views: View | None) -> dict[str, Any]:
         arguments: dict[str, Any] = {}
@@ -114,7 +123,7 @@ class Problem:
         arguments: dict[str, Any] = {"spans": spans, "sequences": sequences, "tiles": tiles}
         sides = zip(("query", "key"), (query_starts, key_starts), bounds, strict=True)
         for side, starts, bound in sides:
-            arguments |= {f"{side}_starts": starts, f"{side}_stride": starts.strides[0]}
+            arguments |= {f"{side}_starts": starts, f"{side}_stride": starts and starts.strides[0]}
             arguments[f"longest_{side}"] = _NO_BOUND if bound is None else min(bound, _NO_BOUND)
         arguments |= {"queries": self.queries, "keys": self.shared_keys}
         arguments |= {"halvings": max(sequences - 1, 0).bit_length(), "OF_KEYS": of_keys}
@@ -197,7 +206,7 @@ def shared(program: Program, tensors: tuple[Any, ...], scalars: tuple[Any, ...])
     return Problem(program, q, k_prefix, v_prefix, scalars, own=(k, v))
 
 
-def _forward(problem: Problem, out: View, lse: View | None) -> None:
+def forward(problem: Problem, out: View, lse: View | None) -> None:
     """Where a tile loads only keys that all its queries see, no NaN can be hidden."""
     results = problem.described(out=out, lse=lse and lse.as_column())
     hides = problem.has_window or (problem.causal and problem.queries > 1)
@@ -205,12 +214,12 @@ def _forward(problem: Problem, out: View, lse: View | None) -> None:
 
 
 def attention(program: Program, *given: Any) -> None:
-    _forward(batched(program, given[:5], given[7:]), *given[5:7])
+    forward(batched(program, given[:5], given[7:]), *given[5:7])
 
 
 def attention_varlen(program: Program, *given: Any) -> None:
-    _forward(packed(program, given[:5], given[7:]), *given[5:7])
+    forward(packed(program, given[:5], given[7:]), *given[5:7])
 
 
 def prefix_shared_attention(program: Program, *given: Any) -> None:
-    _forward(shared(program, given[:5], given[7:]), *given[5:7])
+    forward(shared(program, given[:5], given[7:]), *given[5:7])

@@ -46,6 +46,15 @@ def load_tile(
     return tile
 
 
+@triton.jit
+def load_line(start: tensor, at: tensor, inside: tensor, UNMASKED: constexpr = False) -> tensor:
+    """Load floats as fp32. Without a mask, index 0 is read where the line overhangs."""
+    line = (
+        tl.load(start + tl.where(inside, at, 0)) if UNMASKED else tl.load(start + at, inside, 0.0)
+    )
+    return line.to(tl.float32)
+
+
 @triton.jit(do_not_specialize=["first_program", "count", "size", "stride"])
 def tabulate(
     first_program: tensor,

@@ -14,6 +14,7 @@ INFINITY = constexpr(float("inf"))
 LOWEST = constexpr(-3.4028234663852886e38)
 LOG2_E = constexpr(1.4426950408889634)
 LN_2 = constexpr(0.6931471805599453)
+NEAR_ZERO = constexpr(0.625)
 
 # No tile is wider than 2 to this power.
 _LEVELS = constexpr(12)
@@ -50,6 +51,12 @@ def multiply_add(left: tensor, right: tensor, sums: tensor) -> tensor:
 
 
 @triton.jit
+def add_integers(left: tensor, right: tensor, sums: tensor) -> tensor:
+    """sums + left @ right.T for int8, exactly. Matrix units want the terms of both side by side."""
+    return tl.dot(left, tl.trans(right), sums, out_dtype=tl.int32)
+
+
+@triton.jit
 def is_finite(values: tensor) -> tensor:
     return tl.abs(values.to(tl.float32)) < INFINITY
 
@@ -61,13 +68,18 @@ def not_a_number() -> tensor:
 
 
 @triton.jit
-def tanh(x: tensor) -> tensor:
-    """A polynomial up to 0.625, where the formula through exp would cancel."""
+def tanh_near_zero(x: tensor) -> tensor:
+    """A polynomial up to `NEAR_ZERO`, where the formula through exp would cancel."""
     square = x * x
     series = tl.fma(square, -0.00569446804, 0.0206298362)
     series = tl.fma(series, square, -0.0537369177)
     series = tl.fma(series, square, 0.133314088)
     series = tl.fma(series, square, -0.333332807)
+    return tl.fma(x * square, series, x)
+
+
+@triton.jit
+def tanh(x: tensor) -> tensor:
     size = tl.abs(x)
     large = 1.0 - 2.0 / (tl.exp2(size * (2 * LOG2_E)) + 1.0)
-    return tl.where(size <= 0.625, tl.fma(x * square, series, x), tl.where(x < 0, -large, large))
+    return tl.where(size <= NEAR_ZERO, tanh_near_zero(x), tl.where(x < 0, -large, large))

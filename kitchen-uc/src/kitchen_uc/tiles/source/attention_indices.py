@@ -7,6 +7,7 @@ from triton.language import constexpr, tensor
 from kitchen_uc.tiles.source.addressing import offsets
 
 #: A tile's entry in `spans`: its number in its sequence, and that sequence's queries and keys.
+#: Keys in a cache have no start, so the number of the sequence stands there.
 SPAN = constexpr(5)
 
 
@@ -86,7 +87,8 @@ def find_spans(
     """
     tile = (first_program + tl.program_id(0)) * BLOCK + tl.arange(0, BLOCK)
     _check(query_starts, query_stride, tile, sequences, queries, longest_query)
-    _check(key_starts, key_stride, tile, sequences, keys, longest_key)
+    if key_starts is not None:
+        _check(key_starts, key_stride, tile, sequences, keys, longest_key)
 
     sequence = tl.zeros((BLOCK,), tl.int32)
     first_tile = tl.zeros((BLOCK,), tl.int32)
@@ -102,7 +104,9 @@ def find_spans(
         first_tile = tl.where(reached, its_first, first_tile)
 
     first_query, own_queries = _sequence(query_starts, query_stride, sequence, sequences, queries)
-    first_key, own_keys = _sequence(key_starts, key_stride, sequence, sequences, keys)
+    first_key, own_keys = sequence, keys
+    if key_starts is not None:
+        first_key, own_keys = _sequence(key_starts, key_stride, sequence, sequences, keys)
     span = spans + tile.to(tl.int64) * SPAN
     tl.store(span, tile - first_tile, tile < tiles)
     tl.store(span + 1, first_query, tile < tiles)

@@ -17,7 +17,7 @@ _BAND = constexpr(8)
 
 
 @triton.jit
-def _place(
+def place_of(
     program: tensor, rows: tensor, columns: tensor, ROWS: constexpr, COLUMNS: constexpr
 ) -> tuple[tensor, tensor, tensor]:
     """Return a program's entry of the batch, its rows and its columns."""
@@ -104,7 +104,7 @@ def product(
     """K is `grains * GRAIN`. With `APART`, each part has its own program and entry of `out`."""
     OWN_PARTS: constexpr = 1 if APART else PARTS
     SHARERS: constexpr = PARTS // OWN_PARTS
-    place, row, column = _place(first_program + tl.program_id(0), rows, columns, ROWS, COLUMNS)
+    place, row, column = place_of(first_program + tl.program_id(0), rows, columns, ROWS, COLUMNS)
     entry = place // SHARERS
     has_row = row < rows
     has_column = column < columns
@@ -153,7 +153,7 @@ def join_parts(
     PARTS: constexpr, ROWS: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
     """`parts` is a contiguous (entry, part, row, column)."""
-    entry, row, column = _place(first_program + tl.program_id(0), rows, columns, ROWS, COLUMNS)
+    entry, row, column = place_of(first_program + tl.program_id(0), rows, columns, ROWS, COLUMNS)
     inside = (row < rows)[:, None] & (column < columns)[None, :]
     size = offsets(rows, columns)
     at = tile_at(parts + entry * PARTS * size, offsets(row, columns), column)
