@@ -29,6 +29,9 @@ from kitchen_uc.inductor.forms import Form
 _OPTIONS: dict[str, Any] = {
     # Inductor would drop the roundings between operations, by which some ops are defined.
     "emulate_precision_casts": True,
+    # On a GPU it would divide approximately, and flush subnormals. Either can change a code.
+    "eager_numerics.division_rounding": True,
+    "eager_numerics.disable_ftz": True,
     # The plan has established these.
     "size_asserts": False,
     "alignment_asserts": False,
@@ -130,6 +133,8 @@ def _compile(op: Op, form: Form, numbers: Sequence[int]) -> Code:
         # These would put the generators back, and other threads would draw their numbers twice.
         mock.patch("torch._dynamo.utils.preserve_rng_state", contextlib.nullcontext),
         mock.patch("torch._functorch.aot_autograd.preserve_rng_state", contextlib.nullcontext),
+        # On a device, a division by a constant would become a product with its inverse.
+        mock.patch("torch._inductor.lowering.get_constant_value", lambda divisor: None),
         # Without this, a compiled function on another thread would refuse to run meanwhile.
         torch.compiler._compile_session_context(),
         functorch_config.patch(enable_autograd_cache=False),

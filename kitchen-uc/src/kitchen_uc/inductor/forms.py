@@ -17,6 +17,9 @@ from kitchen.backend import Call, TensorMeta
 #: Stands in a form for a number.
 NUMBER = "n"
 
+#: Inductor cannot load or store these, so its code gets their bytes.
+AS_BYTES = (torch.float8_e8m0fnu,)
+
 # A GPU's kernel takes wide loads if its pointers are multiples of this.
 _WIDE_LOAD_BYTES = 16
 

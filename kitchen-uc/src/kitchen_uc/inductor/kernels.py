@@ -73,7 +73,15 @@ def _prepare(call: Call) -> Callable[..., object]:
         else:
             function(arguments)
 
-    return launch
+    if not any(layout and layout.dtype in forms.AS_BYTES for layout in form.tensors):
+        return launch
+    return lambda *tensors: launch(*map(_as_passed, tensors))
+
+
+def _as_passed(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    if tensor is not None and tensor.dtype in forms.AS_BYTES:
+        return tensor.view(torch.uint8)
+    return tensor
 
 
 def _fuses(op: Op) -> bool:

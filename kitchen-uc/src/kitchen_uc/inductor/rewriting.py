@@ -8,7 +8,7 @@ import torch
 from torch._inductor import test_operators  # noqa: F401  It defines `realize`.
 from torch.fx import GraphModule, Node
 
-from kitchen_uc.inductor.forms import Layout
+from kitchen_uc.inductor.forms import AS_BYTES, Layout
 
 _aten = torch.ops.aten
 _ROOTS = (_aten.rsqrt.default, _aten.sqrt.default)
@@ -44,6 +44,18 @@ def return_joined(module: GraphModule, results: dict[int, Layout]) -> list[int]:
     graph.set_codegen(torch.fx.graph.CodeGen())
     module.recompile()
     return list(returned)
+
+
+def skip_double_views(module: GraphModule) -> None:
+    """Of two views as another dtype, keep the second. Inductor may not know the one between."""
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=_aten.view.dtype):
+        source = node.args[0]
+        if source.target is _aten.view.dtype and source.args[1] in AS_BYTES:
+            node.update_arg(0, source.args[0])
+            if not source.users:
+                graph.erase_node(source)
+    module.recompile()
 
 
 def _is_broadcast(node: Node) -> bool:

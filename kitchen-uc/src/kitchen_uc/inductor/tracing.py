@@ -17,7 +17,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from kitchen.backend import DeclinedError, Op, TensorMeta
 from kitchen_uc.inductor import rewriting
-from kitchen_uc.inductor.forms import INTEGER, NUMBER, Form, Layout
+from kitchen_uc.inductor.forms import AS_BYTES, INTEGER, NUMBER, Form, Layout
 
 # A reference that loops over a size in Python would unroll into a graph that takes minutes.
 _MOST_OPERATIONS = 500
@@ -72,6 +72,14 @@ def _empty(layout: Layout, device: torch.device, number: Callable[[], Any]) -> T
     return torch.empty(1 + extent, dtype=layout.dtype, device=device).as_strided(shape, strides, 1)
 
 
+def _as_passed(layout: Layout) -> Layout:
+    return layout._replace(dtype=torch.uint8) if layout.dtype in AS_BYTES else layout
+
+
+def _as_declared(tensor: Any, layout: Layout | None) -> Any:
+    return tensor.view(layout.dtype) if layout and layout.dtype in AS_BYTES else tensor
+
+
 def _filled(scalar: Any, number: Callable[[], Any]) -> Any:
     if type(scalar) is tuple:
         return tuple(_filled(element, number) for element in scalar)
@@ -123,22 +131,26 @@ def trace(op: Op, form: Form, numbers: Sequence[int]) -> Trace:
 
     unused = iter(symbolic)
     with mode:
-        fakes = [layout and _empty(layout, form.device, unused.__next__) for layout in form.tensors]
+        fakes = [t and _empty(_as_passed(t), form.device, unused.__next__) for t in form.tensors]
+        declared = list(map(_as_declared, fakes, form.tensors))
     integers = list(unused)
-    _equate_sizes(op, fakes, _filled(form.scalars, iter(integers).__next__))
+    _equate_sizes(op, declared, _filled(form.scalars, iter(integers).__next__))
     present = [fake for fake in fakes if fake is not None]
 
     def function(*inputs: Any) -> tuple[()]:
         given, count = iter(inputs), op.signature.tensor_count
         tensors = [layout and next(given) for layout in form.tensors]
         scalars = _filled(form.scalars, iter(inputs[len(inputs) - len(integers) :]).__next__)
+        arguments = list(map(_as_declared, tensors[:count], form.tensors))
         with _Budget():
-            results = _listed(op, op.reference(*tensors[:count], *scalars))
-        for target, result in zip(tensors[count:], results, strict=True):
-            if target is not None:
-                if (result.shape, result.dtype) != (target.shape, target.dtype):
+            results = _listed(op, op.reference(*arguments, *scalars))
+        for target, layout, result in zip(
+            tensors[count:], form.tensors[count:], results, strict=True
+        ):
+            if layout is not None:
+                if (result.shape, result.dtype) != (target.shape, layout.dtype):
                     raise DeclinedError("its reference and its check differ on the results")
-                target.copy_(result)
+                target.copy_(result.view(torch.uint8) if layout.dtype in AS_BYTES else result)
         return ()
 
     inputs = [*present, *symbolic]
@@ -147,6 +159,7 @@ def trace(op: Op, form: Form, numbers: Sequence[int]) -> Trace:
     for name, constant in [*graph.named_buffers(), *graph.named_parameters()]:
         delattr(graph, name)
         setattr(graph, name, constant.detach())
+    rewriting.skip_double_views(graph)
     if form.device.type != "cpu":
         return Trace(graph, inputs, mode, symbols, [])
     arguments = sum(layout is not None for layout in form.tensors[: op.signature.tensor_count])
