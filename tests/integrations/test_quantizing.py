@@ -121,11 +121,16 @@ def test_shared_layers_and_weights_stay_shared_and_hooks_stay_on(tmp_path):
     assert seen == [Int8Linear]
 
 
-def test_each_float_weight_is_freed_before_the_next_is_converted(build, ids, monkeypatch):
-    model = build()
-    kitchen.patch(model, deterministic=True)
-    model(ids)
-    weights = [weakref.ref(m.weight) for m in model.modules() if isinstance(m, nn.Linear)]
+@pytest.mark.parametrize(("family", "patched"), [("llama", True), ("gpt2", False)])
+def test_each_float_weight_is_freed_before_the_next_is_converted(
+    build, ids, monkeypatch, family, patched
+):
+    model = build(family, tie_word_embeddings=False)
+    if patched:
+        kitchen.patch(model, deterministic=True)
+        model(ids)
+    kinds = ("Linear", "Conv1D")
+    weights = [weakref.ref(m.weight) for m in model.modules() if type(m).__name__ in kinds]
     alive, quantize = [], kitchen.nn.int8_linear.quantized
 
     def counting(*arguments):
@@ -135,8 +140,8 @@ def test_each_float_weight_is_freed_before_the_next_is_converted(build, ids, mon
     monkeypatch.setattr("kitchen.integrations.patching.quantizing.conversion.quantized", counting)
     gc.disable()
     try:
-        kitchen.patch(model, quantize="int8")
-        assert alive == list(range(15, 0, -1))
+        kitchen.patch(model, quantize="int8", deterministic=True)
+        assert alive == list(range(len(quantized(model)), 0, -1))
         assert not any(weight() is not None for weight in weights)
     finally:
         gc.enable()

@@ -135,6 +135,10 @@ def install(module: nn.Module, recipe: Recipe) -> None:
     own.update(recipe.attributes)
 
 
+def is_installed(module: nn.Module) -> bool:
+    return _HANDLE in vars(module)
+
+
 def remove(module: nn.Module) -> None:
     own = vars(module)
     forward = own.pop(_HANDLE, None)

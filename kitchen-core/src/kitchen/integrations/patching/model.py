@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -79,11 +80,13 @@ def patch(
         with conversion.on_trial():
             sites = _sites(model)
             recipes, report = thread.submit(_prepare, sites, level, chosen.reasons).result()
+    was_patched = any(map(forward.is_installed, model.modules()))
     _remove(model)
     mode.forget_backends()
     for name, recipe in recipes.items():
         forward.install(sites[name].module, recipe)
-    # Last, since an earlier patch's records kept the float layers alive.
+    if chosen.layers and was_patched:  # The earlier patch left cycles that hold the float layers.
+        gc.collect()
     conversion.complete()
     return report
 

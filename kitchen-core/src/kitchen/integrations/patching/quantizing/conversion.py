@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -61,8 +60,6 @@ class Conversion:
 
     def complete(self) -> None:
         """Convert layer by layer. So memory hardly grows, and an error leaves a sound model."""
-        if self._new:  # An earlier patch's rehearsal leaves cycles that hold the float layers.
-            gc.collect()
         # Every weight that is yet to come was alive along with these, so an id is never reused.
         done: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
         for layer, new in self._new.items():
