@@ -60,7 +60,7 @@ def small_floats(make):
         yield _with(quant.stochastic_rounding_fp8, **to), spoiled(make, *shape), noise
         yield _with(quant.dequantize_per_tensor_fp8, **back), codes(make, dtype, *shape), make(1)
 
-    rows, width = make.choose([5, 40, 130]), make.size(1, 150)
+    rows, width = make.choose([(5, make.size(1030, 2100)), (130, make.size(1, 150))])
     order = {"hi_first": make.choose([False, True])}
     nvfp4 = _with(quant.quantize_nvfp4, pad_16x=True, **order)
     yield nvfp4, spoiled(make, rows, width), make(1) / 99

@@ -104,13 +104,19 @@ struct Problem {
     return integer_at(table, batch * table.strides[kRank - 2] + column * table.step());
   }
 
+  // Returns a key's place within its page, and makes that page the batch.
+  KITCHEN_INLINE int turn_to_page(Head& at, int place) const {
+    if (!table.present()) {
+      return place;
+    }
+    at.batch = page(at.batch, place / static_cast<int>(page_size));
+    return place % static_cast<int>(page_size);
+  }
+
   // A row of the keys or of the values.
   KITCHEN_INLINE Row<Any> key_row(const Tensor& shared, const Tensor& own, const Sequence& sequence,
                                   Head at, int place) const {
-    if (table.present()) {
-      at.batch = page(at.batch, place / static_cast<int>(page_size));
-      place %= static_cast<int>(page_size);
-    }
+    place = turn_to_page(at, place);
     return place < shared_keys ? row_of(shared, at, sequence.first_key + place)
                                : row_of(own, at, place - shared_keys);
   }

@@ -133,7 +133,7 @@ struct Channels<Any> {
 
   template <int N>
   KITCHEN_INLINE static Raw<4 * N> fetch(const Tensor& tensor, char* row, Index first) {
-    const Row<Any> source{row, tensor.step() * item_size(tensor.dtype), tensor.dtype};
+    const Row<Any> source{row, tensor.step() * size_of(tensor.dtype), tensor.dtype};
     Raw<4 * N> raw{};
 #pragma unroll 1
     for (int i = N - 1; i >= 0; --i) {  // Registers have no index, so the words move up instead.
@@ -160,19 +160,20 @@ class KeyBlock {
     char keys[kKeyBlock][16 * (kUnits + 1)];  // The gap keeps lanes out of each other's banks.
     float queries[kPiece][kTaskRows];
     float weights[kKeyBlock][kTaskRows];
-    char* key_rows[kKeyBlock];
-    char* value_rows[kKeyBlock];
+    // In bytes. Of a pointer from here, the compiler would not know that it is to global memory.
+    Index key_rows[kKeyBlock], value_rows[kKeyBlock];
   };
 
   // Keys outside `keys` may not exist. The nearest one stands in for them, and is not seen.
-  KITCHEN_INLINE KeyBlock(Memory& memory, const Problem& problem, const Sequence& sequence,
-                          Head key_head, Span keys, int first)
+  KITCHEN_INLINE KeyBlock(Memory& memory, const Problem& problem, Head key_head, Span keys,
+                          int first)
       : memory_(memory), problem_(problem) {
     unrolled<2>([&](int half) {
-      const int place = larger(keys.begin, smaller(keys.end - 1, first + key(half)));
-      memory.key_rows[key(half)] =
-          problem.key_row(problem.k, problem.k, sequence, key_head, place).data;
-      values_[half] = problem.key_row(problem.v, problem.v, sequence, key_head, place).data;
+      Head at = key_head;
+      const int place =
+          problem.turn_to_page(at, larger(keys.begin, smaller(keys.end - 1, first + key(half))));
+      memory.key_rows[key(half)] = row_of(problem.k, at, place).data - problem.k.data;
+      values_[half] = row_of(problem.v, at, place).data - problem.v.data;
     });
     __syncthreads();
   }
@@ -192,8 +193,8 @@ class KeyBlock {
       for (int top = lane / kUnits; top < kKeyBlock; top += 8 * kKeysAhead) {
         Raw<16> fetched[kKeysAhead];
         unrolled<kKeysAhead>([&](int i) {
-          fetched[i] = Channels<T>::template fetch<kUnit>(problem_.k, memory_.key_rows[top + 8 * i],
-                                                          first + unit * kUnit);
+          fetched[i] = Channels<T>::template fetch<kUnit>(
+              problem_.k, problem_.k.data + memory_.key_rows[top + 8 * i], first + unit * kUnit);
         });
         unrolled<kKeysAhead>(
             [&](int i) { fetched[i].store(memory_.keys[top + 8 * i] + 16 * unit); });
@@ -230,8 +231,8 @@ class KeyBlock {
     for (int first = 0; first < count; first += kValuesAhead) {
       Raw<4 * sizeof(Stored)> fetched[kValuesAhead];
       unrolled<kValuesAhead>([&](int i) {
-        fetched[i] =
-            Channels<T>::template fetch<4>(problem_.v, memory_.value_rows[first + i], channel);
+        fetched[i] = Channels<T>::template fetch<4>(
+            problem_.v, problem_.v.data + memory_.value_rows[first + i], channel);
       });
       unrolled<kValuesAhead>([&](int i) {
         const Lanes<4> v = Row<Stored>::value(fetched[i]);
@@ -249,7 +250,7 @@ class KeyBlock {
 
   Memory& memory_;
   const Problem& problem_;
-  char* values_[2];
+  Index values_[2];
 };
 
 template <class T>
@@ -290,7 +291,7 @@ KITCHEN_INLINE void make_state(const Split& call, typename KeyBlock<T>::Memory& 
   Lanes<4> sums[kTaskRows] = {};
 #pragma unroll 1
   for (int first = blocks.begin * kKeyBlock; first < blocks.end * kKeyBlock; first += kKeyBlock) {
-    KeyBlock<T> block(memory, problem, sequence, {batch, 0, key_head}, keys, first);
+    KeyBlock<T> block(memory, problem, {batch, 0, key_head}, keys, first);
     Lanes<kTaskRows> weights[2] = {};
     block.dots(weights, query);
     Rescale rescales[kTaskRows];

@@ -15,7 +15,7 @@ struct StoreKv {
 // adjacent.
 template <int Bytes>
 KITCHEN_INLINE void store_kv(const StoreKv& call) {
-  const Index size = item_size(call.k.dtype), elements = size == 2 ? Bytes / 2 : Bytes / 4;
+  const Index size = size_of(call.k.dtype), elements = size == 2 ? Bytes / 2 : Bytes / 4;
   Index token = thread_in_grid();
   const Index channel =
       take_digit(token, larger(call.k.width(), call.v.width()) / elements) * elements;

@@ -67,10 +67,11 @@ KITCHEN_INLINE void each_own_run(Index width, Body body) {
 template <class Fetch, class Decode, class Found>
 KITCHEN_INLINE void rotate(const Convrot& call, Fetch fetch, Decode decode, Found found) {
   const Index width = call.values.width();
-  const Index whole_warps = (width + kRotatedInWarp - 1) / kRotatedInWarp * kRotatedInWarp;
+  const Index pieces = (width + kRotatedInWarp - 1) / kRotatedInWarp, warps = blockDim.x / kWarp;
+  const Index steps = (pieces - threadIdx.x / kWarp + warps - 1) / warps;  // Alike within a warp.
   const bool is_long = call.group > kRotatedInWarp;
   const Row<float> work = call.work_row();
-  each_run(threadIdx.x, blockDim.x, width, whole_warps, fetch, [&](Run run, auto fetched) {
+  each_run({threadIdx.x * kRun, width}, blockDim.x, steps, fetch, [&](Run run, auto fetched) {
     const Lanes<kRun> x = rotated_in_warp(decode(fetched), call.group);
     if (is_long) {
       work.store(At<kRun>{run.first}, x);

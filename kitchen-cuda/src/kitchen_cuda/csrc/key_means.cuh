@@ -32,7 +32,7 @@ KITCHEN_INLINE void mark_used_keys(const KeyMeans& call) {
   bool used = false;
   for (Index sharer = 0; sharer < mask.shape[kRank - 3] && !used; ++sharer) {
     const auto top = Row<Any>::of(mask, (head * mask.shape[kRank - 3] + sharer) * queries);
-    const Row<Any> column{top.address(key), mask.strides[kRank - 2] * item_size(mask.dtype),
+    const Row<Any> column{top.address(key), mask.strides[kRank - 2] * size_of(mask.dtype),
                           mask.dtype};
 #pragma unroll 1
     for (Index last = queries - 1; last >= 0 && !used; last -= kAhead) {
@@ -49,11 +49,12 @@ KITCHEN_INLINE void mark_used_keys(const KeyMeans& call) {
 // A thread for each run of channels of each block. The parts are padded to whole runs.
 KITCHEN_INLINE void sum_key_blocks(const KeyMeans& call) {
   constexpr int kAhead = 2;
-  const NumberedRun run(thread_in_grid(), call.heads * call.blocks(), call.k.width());
-  if (run.width == 0) {
+  const Piece<float> piece(call.parts.width());
+  if (piece.row >= call.heads * call.blocks()) {
     return;
   }
-  Index head = run.row;
+  const Run run{piece.at.index, call.k.width()};
+  Index head = piece.row;
   const Index first = take_digit(head, call.blocks()) * kKeysInPart;
   const int keys = static_cast<int>(smaller<Index>(kKeysInPart, call.keys() - first));
   const auto top = Row<Any>::of(call.k, head * call.keys() + first);
@@ -71,9 +72,9 @@ KITCHEN_INLINE void sum_key_blocks(const KeyMeans& call) {
     });
     unrolled<kAhead>([&](int i) { sum = sum + fetched[i].as(top.dtype); });
   }
-  Row<float>::of(call.parts, run.row).store(At<kRun>{run.first}, sum);
+  piece.store(call.parts, sum);
   if (run.first == 0) {
-    reinterpret_cast<int*>(call.counts.data)[run.row] = count;
+    reinterpret_cast<int*>(call.counts.data)[piece.row] = count;
   }
 }
 

@@ -1,5 +1,5 @@
-// NVFP4 and MXFP8, which have a scale for each block of a row. A thread takes one run, so two or
-// four neighbours share a block.
+// NVFP4 and MXFP8, which have a scale for each block of a row. Two or four neighbouring threads
+// share a block.
 #pragma once
 
 #include "quant_scales.cuh"
@@ -10,7 +10,8 @@ struct BlockScaled {
   Tensor values, codes;
   Tensor scales;        // A column of their bytes.
   Tensor tensor_scale;  // Of NVFP4.
-  bool high_first;      // Likewise: the even element of a pair is in the high four bits.
+  Stretches stretches;
+  bool high_first;  // Of NVFP4: the even element of a pair is in the high four bits.
 };
 
 struct Nvfp4 {
@@ -62,39 +63,55 @@ struct Mxfp8 {
 
 KITCHEN_INLINE Index height(const Tensor& matrix) { return matrix.shape[kRank - 2]; }
 
-// The grid covers the scales with their padding, where blocks of zeros give the scale 0.
+// Without a sign, a division by a power of two is one shift.
+template <class Format>
+KITCHEN_INLINE Index scale_offset(Index row, Run run) {
+  constexpr unsigned long long kBlock = Format::kBlock;
+  return swizzled_offset(row, run.first / kBlock, run.width / kBlock);
+}
+
+// The stretches cover the scales with their padding, where blocks of zeros give the scale 0.
 template <class Format>
 KITCHEN_INLINE void quantize_blocks(const BlockScaled& call) {
-  const Index width = call.codes.width() * (8 / Format::kBits), blocks = width / Format::kBlock;
-  const Index padded_blocks = (blocks + kScaleTileBlocks - 1) / kScaleTileBlocks * kScaleTileBlocks;
-  const NumberedRun place(thread_in_grid(), height(call.codes), padded_blocks * Format::kBlock);
-  const bool given = place.row < height(call.values);
-  const Run source{place.first, given ? call.values.width() : 0};
-  const Fetched fetched = source.fetch(Row<Any>::of(call.values, given ? place.row : 0));
+  const Stretch stretch(call.stretches);
+  const Index row = stretch.row;
+  const Index given = row < height(call.values) ? call.values.width() : 0;
+  const Index stored = row < height(call.codes) ? call.codes.width() * (8 / Format::kBits) : 0;
+  const auto values = Row<Any>::of(call.values, given > 0 ? row : 0);
+  const auto codes = Row<Any>::of(call.codes, stored > 0 ? row : 0);
   const Format format(call);
-  const Lanes<kRun> x = fetched.as(call.values.dtype);
-  const unsigned char scale =
-      format.scale(largest_in_warp(largest_of(0.0f, x), Format::kBlock / kRun));
-  if (place.first % Format::kBlock == 0) {
-    call.scales.data[swizzled_offset(place.row, place.first / Format::kBlock, blocks)] =
-        static_cast<char>(scale);
-  }
-  if (place.width > 0) {
-    Run{place.first, width}.store(place.in(call.codes), format.encode(x, scale));
-  }
+  const auto fetch = [&](Run run) { return run.within(given).fetch(values); };
+  stretch.each(fetch, [&](Run run, Fetched fetched) {
+    const Lanes<kRun> x = fetched.as(values.dtype);
+    const unsigned char scale =
+        format.scale(largest_in_warp(largest_of(0.0f, x), Format::kBlock / kRun));
+    if (run.first < run.width && run.first % Format::kBlock == 0) {
+      call.scales.data[scale_offset<Format>(row, run)] = static_cast<char>(scale);
+    }
+    run.within(stored).store(codes, format.encode(x, scale));
+  });
 }
 
 template <class Format>
 KITCHEN_INLINE void dequantize_blocks(const BlockScaled& call) {
-  const NumberedRun run(thread_in_grid(), height(call.values), call.values.width());
-  if (run.width == 0) {
-    return;
-  }
-  const auto codes = run.codes<Format::kBits>(run.in(call.codes));
-  const Index place =
-      swizzled_offset(run.row, run.first / Format::kBlock, run.width / Format::kBlock);
-  const auto scale = static_cast<unsigned char>(call.scales.data[row_offset(call.scales, place)]);
-  run.store(run.in(call.values), Format(call).decode(codes, scale));
+  struct Stored {
+    Codes<Format::kBits> codes;
+    unsigned char scale;
+  };
+  const Stretch stretch(call.stretches);
+  const Row<Any> codes = stretch.in(call.codes), values = stretch.in(call.values);
+  const Format format(call);
+  const auto fetch = [&](Run run) -> Stored {
+    if (run.first >= run.width) {
+      return {};
+    }
+    const Index place = scale_offset<Format>(stretch.row, run);
+    return {run.codes<Format::kBits>(codes),
+            static_cast<unsigned char>(call.scales.data[row_offset(call.scales, place)])};
+  };
+  stretch.each(fetch, [&](Run run, Stored stored) {
+    run.store(values, format.decode(stored.codes, stored.scale));
+  });
 }
 
 }  // namespace kitchen::gpu

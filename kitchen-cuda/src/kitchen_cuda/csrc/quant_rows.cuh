@@ -33,28 +33,24 @@ struct RowsToInt8 {
   Tensor means;  // In place of `smooth`: a row to subtract from each of as many equal shares of x.
   Tensor out;    // It may be wider than x, up to a whole run, and then ends in zeros.
   Tensor scales;
-  Index rows, seed;
-  Index team;  // The threads of a row: a power of two within a warp, or the whole block.
+  Stretches stretches;  // One in each row. Its team lies within a warp, or is the whole block.
+  Index seed;
 };
 
 // The second pass over a row finds it in the cache.
 KITCHEN_INLINE void dynamic_quant(const RowsToInt8& call) {
-  const int team = static_cast<int>(call.team), own = threadIdx.x % team;
-  const Index number = Index{blockIdx.x} * (blockDim.x / team) + threadIdx.x / team;
-  const Index row = smaller(number, call.rows - 1), width = row == number ? call.x.width() : 0;
+  const Stretch stretch(call.stretches);
+  const Index row = stretch.row, rows = call.stretches.rows;
   const auto has_ended = [&](Index expert) {
     return reinterpret_cast<const Index*>(call.ends.data)[expert] <= row;
   };
   const Index expert = call.ends.present() ? count_while(call.ends.width() - 1, has_ended) : 0;
   const bool centres = call.means.present();
-  const auto x = Row<Any>::of(call.x, row);
-  const auto other = centres
-                         ? Row<Any>::of(call.means, row / (call.rows / call.means.shape[kRank - 2]))
-                         : Row<Any>::of(call.smooth, expert);
+  const auto other = centres ? Row<Any>::of(call.means, row / (rows / call.means.shape[kRank - 2]))
+                             : Row<Any>::of(call.smooth, expert);
+  const Row<Any> x = stretch.in(call.x);
   const auto each_value = [&](auto body) {
-    const auto fetch = [&](Run run) { return run.fetch(x); };
-    each_run(own, team, width, width, fetch, [&](Run run, Fetched fetched) {
-      Lanes<kRun> values = fetched.as(x.dtype);
+    stretch.each_of(x, [&](Run run, Lanes<kRun> values) {
       if (other) {
         const Lanes<kRun> operand = run.load(other);
         values = centres ? values - operand : values * operand;
@@ -63,17 +59,20 @@ KITCHEN_INLINE void dynamic_quant(const RowsToInt8& call) {
     });
   };
 
+  const int team = 1 << call.stretches.team_bits;
   float size = 0.0f;
   each_value([&](Run, Lanes<kRun> values) { size = largest_of(size, values); });
   size = team > kWarp ? largest_in_block(size) : largest_in_warp(size, team);
   const float scale = portable::int8_scale(size);
-  if (own == 0 && row == number) {
+  if (thread_in_grid() == row * team) {
     store_scale(call.scales, row, scale);
   }
-  const auto out = Row<Any>::of(call.out, row);
+  const Row<Any> out = stretch.in(call.out);
   each_value([&](Run run, Lanes<kRun> values) {
-    Run{run.first, call.out.width()}.store(
-        out, integer_codes<8>(values, scale, call.seed, row, run.first));
+    if (run.count() > 0) {
+      run.width = call.out.width();
+      run.store(out, integer_codes<8>(values, scale, call.seed, row, run.first));
+    }
   });
 }
 

@@ -22,6 +22,17 @@ constexpr int kLanes = 8;
 template <>
 constexpr int kLanes<Any> = 1;
 
+// `item_size` of each dtype, in four bits. Its `switch` would compile to a table of jumps.
+constexpr unsigned long long kItemSizes = [] {
+  unsigned long long sizes = 0;
+  for (int dtype = 0; dtype < 16; ++dtype) {
+    sizes += item_size(static_cast<DType>(dtype)) << 4 * dtype;
+  }
+  return sizes;
+}();
+
+KITCHEN_INLINE Index size_of(DType dtype) { return kItemSizes >> 4 * static_cast<int>(dtype) & 15; }
+
 // Where a row starts, in elements. Rows are numbered over all axes but the last.
 KITCHEN_INLINE Index row_offset(const Tensor& tensor, Index row) {
   if (row < tensor.shape[kRank - 2]) {  // As in any matrix.
@@ -105,7 +116,7 @@ struct Row<Any> {
   DType dtype;
 
   KITCHEN_INLINE static Row at_offset(const Tensor& tensor, Index elements) {
-    const Index size = item_size(tensor.dtype);
+    const Index size = size_of(tensor.dtype);
     return {tensor.data + elements * size, tensor.step() * size, tensor.dtype};
   }
 
@@ -116,7 +127,7 @@ struct Row<Any> {
   KITCHEN_INLINE explicit operator bool() const { return data != nullptr; }
   KITCHEN_INLINE char* address(Index index) const { return data + index * step; }
   KITCHEN_INLINE Row moved(Index elements) const {
-    return {data + elements * item_size(dtype), step, dtype};
+    return {data + elements * size_of(dtype), step, dtype};
   }
 
   template <int N>

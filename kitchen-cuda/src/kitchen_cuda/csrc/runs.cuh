@@ -52,7 +52,7 @@ struct Fetched {
 // Stores those of N elements that lie within a row. `first` is a multiple of N.
 template <int N>
 KITCHEN_INLINE void store_within(Row<Any> row, Index first, Index width, Lanes<N> x) {
-  const Index size = item_size(row.dtype);
+  const Index size = size_of(row.dtype);
   if (first + N <= width && row.step == size && is_aligned(row.data)) {
     return row.store(At<N>{first}, x);
   }
@@ -93,14 +93,16 @@ struct Codes {
   }
 };
 
-// The elements from `first` of a row that has `width`. Those past its end load as zeros, and are
-// not stored.
+// The elements from `first`, a multiple of 8, of a row that has `width`. Those past its end load as
+// zeros, and are not stored.
 struct Run {
   Index first, width;
 
   KITCHEN_INLINE int count() const {
-    return static_cast<int>(larger<Index>(0, smaller<Index>(kRun, width - first)));
+    return first < width ? static_cast<int>(smaller<Index>(kRun, width - first)) : 0;
   }
+
+  KITCHEN_INLINE Run within(Index end) const { return {first, smaller(width, end)}; }
 
   KITCHEN_INLINE Fetched fetch(Row<Any> row) const { return Fetched::from(row, first, 0, count()); }
   KITCHEN_INLINE Lanes<kRun> load(Row<Any> row) const { return fetch(row).as(row.dtype); }
@@ -111,63 +113,102 @@ struct Run {
   template <int Bits>
   KITCHEN_INLINE Codes<Bits> codes(Row<Any> row) const {
     constexpr int kBytes = Codes<Bits>::kBytes;
-    Codes<Bits> result{};
-    if (count() > 0) {
-      const char* const address = row.address(first / kRun * kBytes);
-      if (count() == kRun && row.step == 1 && is_aligned(address, kBytes)) {
-        return {Raw<kBytes>::load(address)};
-      }
-      unrolled<kBytes>([&](int i) {
-        if (i * 8 < count() * Bits) {
-          result.raw.word[i / 4] |= (address[i * row.step] & 0xffu) << i % 4 * 8;
-        }
-      });
+    if (is_wide<Bits>(row)) {
+      return {Raw<kBytes>::load(row.data + first_byte<Bits>())};
     }
+    Codes<Bits> result{};
+    each_byte<Bits>(
+        row, [&](int i, char byte) { result.raw.word[i / 4] |= (byte & 0xffu) << i % 4 * 8; });
     return result;
   }
 
   template <int Bits>
   KITCHEN_INLINE void store(Row<Any> row, Codes<Bits> x) const {
-    constexpr int kBytes = Codes<Bits>::kBytes;
-    if (count() > 0) {
-      char* const address = row.address(first / kRun * kBytes);
-      if (count() == kRun && row.step == 1 && is_aligned(address, kBytes)) {
-        return x.raw.store(address);
-      }
-      unrolled<kBytes>([&](int i) {
+    if (is_wide<Bits>(row)) {
+      return x.raw.store(row.data + first_byte<Bits>());
+    }
+    each_byte<Bits>(
+        row, [&](int i, char& byte) { byte = static_cast<char>(x.raw.word[i / 4] >> i % 4 * 8); });
+  }
+
+ private:
+  template <int Bits>
+  KITCHEN_INLINE Index first_byte() const {
+    return Bits == 8 ? first : first >> 1;
+  }
+
+  template <int Bits>
+  KITCHEN_INLINE bool is_wide(Row<Any> row) const {
+    return first + kRun <= width && row.step == 1 && is_aligned(row.data, Codes<Bits>::kBytes);
+  }
+
+  template <int Bits, class Body>
+  KITCHEN_INLINE void each_byte(Row<Any> row, Body body) const {
+    if (first < width) {
+      unrolled<Codes<Bits>::kBytes>([&](int i) {
         if (i * 8 < count() * Bits) {
-          address[i * row.step] = static_cast<char>(x.raw.word[i / 4] >> i % 4 * 8);
+          body(i, *row.address(first_byte<Bits>() + i));
         }
       });
     }
   }
 };
 
-// A run by its number among all those of `rows` rows. Past the last row it is empty.
-struct NumberedRun : Run {
-  Index row;
-
-  KITCHEN_INLINE NumberedRun(Index number, Index rows, Index row_width) : row(number) {
-    first = take_digit(row, larger<Index>(0, row_width - 1) / kRun + 1) * kRun;
-    width = row < rows ? row_width : 0;
-  }
-
-  KITCHEN_INLINE Row<Any> in(const Tensor& tensor) const {
-    return Row<Any>::of(tensor, width > 0 ? row : 0);
-  }
-};
-
-// Calls `body(run, fetch(run))` for every `threads`-th run of a row, from the run `own` up to the
-// element `end`. The next run is on its way meanwhile.
+// Calls `body(run, fetch(run))` for so many runs of a row, `threads` runs apart. The next one is on
+// its way meanwhile.
 template <class Fetch, class Body>
-KITCHEN_INLINE void each_run(int own, int threads, Index width, Index end, Fetch fetch, Body body) {
-  auto next = fetch(Run{own * kRun, width});
+KITCHEN_INLINE void each_run(Run run, int threads, Index count, Fetch fetch, Body body) {
+  auto next = fetch(run);
 #pragma unroll 1
-  for (Index first = own * kRun; first < end; first += threads * kRun) {
+  for (; count > 0; --count) {
     const auto fetched = next;
-    next = fetch(Run{first + threads * kRun, width});
-    body(Run{first, width}, fetched);
+    const Run own = run;
+    run = {run.first + threads * kRun, count > 1 ? run.width : 0};
+    next = fetch(run);
+    body(own, fetched);
   }
 }
+
+// How rows are cut into stretches, in which a team of neighbouring threads takes runs in turn. To
+// find a row costs about as much as to quantize a run, so a thread takes several.
+struct Stretches {
+  Index rows, width;
+  Index in_row;
+  Index team_bits;  // A team has 2^team_bits threads.
+  Index steps;      // The runs of a thread.
+};
+
+// A thread's part in a stretch. Past the last row its runs are empty, but as many.
+class Stretch {
+ public:
+  KITCHEN_INLINE explicit Stretch(const Stretches& all)
+      : row(thread_in_grid() >> all.team_bits), team_(1 << all.team_bits), steps_(all.steps) {
+    const Index number = take_digit(row, all.in_row);
+    first_ = {(number * steps_ * team_ + (threadIdx.x & (team_ - 1))) * kRun,
+              row < all.rows ? all.width : 0};
+    row = row < all.rows ? row : 0;
+  }
+
+  KITCHEN_INLINE Row<Any> in(const Tensor& tensor) const { return Row<Any>::of(tensor, row); }
+
+  template <class Fetch, class Body>
+  KITCHEN_INLINE void each(Fetch fetch, Body body) const {
+    each_run(first_, team_, steps_, fetch, body);
+  }
+
+  // Calls `body(run, its elements of x)`.
+  template <class Body>
+  KITCHEN_INLINE void each_of(Row<Any> x, Body body) const {
+    each([&](Run run) { return run.fetch(x); },
+         [&](Run run, Fetched fetched) { body(run, fetched.as(x.dtype)); });
+  }
+
+  Index row;
+
+ private:
+  int team_;
+  Index steps_;
+  Run first_;
+};
 
 }  // namespace kitchen::gpu

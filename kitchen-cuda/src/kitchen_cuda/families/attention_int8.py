@@ -9,7 +9,7 @@ import torch
 from kitchen.backend import View
 from kitchen_cuda.families import attention, quant
 from kitchen_cuda.families.attention import Attention, five_axes
-from kitchen_cuda.runtime.access import LANES, runs
+from kitchen_cuda.runtime.access import LANES
 from kitchen_cuda.runtime.function import Function
 from kitchen_cuda.runtime.program import Program, divide_up
 
@@ -59,7 +59,7 @@ def _key_means(program: Program, k: View, mask: View | None) -> View:
     call = KeyMeans(k, mask and _by_key_head(mask, key_heads), used, parts, counts, means, heads)
     if mask:
         program.launch(_MARK_USED, (), call, heads * keys)
-    program.launch(_SUM_BLOCKS, (), call, runs(parts))
+    program.launch(_SUM_BLOCKS, (), call, parts.rows * parts.width // LANES)
     program.launch(_MEANS, (), call, heads * depth)
     return means
 

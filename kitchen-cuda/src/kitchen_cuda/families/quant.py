@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from kitchen.backend import View
-from kitchen_cuda.runtime.access import LANES, runs
 from kitchen_cuda.runtime.function import Function
 from kitchen_cuda.runtime.program import WARP, Program, divide_up
+from kitchen_cuda.runtime.stretches import Stretches, stretches
 
 
 class ToFp8(NamedTuple):
@@ -17,20 +17,20 @@ class ToFp8(NamedTuple):
     scale: View | None
     noise: View | None
     out: View
-    rows: int
+    stretches: Stretches
 
 
 class FromBytes(NamedTuple):
     codes: View
     scale: View
     out: View
-    rows: int
+    stretches: Stretches
 
 
 class Largest(NamedTuple):
     x: View
     out: View
-    rows: int
+    stretches: Stretches
 
 
 class ToInt8(NamedTuple):
@@ -38,7 +38,7 @@ class ToInt8(NamedTuple):
     scale: View | None
     out: View
     scale_out: View | None
-    rows: int
+    stretches: Stretches
     seed: int
     fixed_scale: float
 
@@ -56,22 +56,19 @@ class RowsToInt8(NamedTuple):
     means: View | None
     out: View
     scales: View
-    rows: int
+    stretches: Stretches
     seed: int
-    team: int
 
 
-_TO_FP8 = Function("quant_elements.cuh", "quantize_fp8", ToFp8, blocks=5)
+_TO_FP8 = Function("quant_elements.cuh", "quantize_fp8", ToFp8, blocks=4)
 _FROM_BYTES = Function("quant_elements.cuh", "dequantize_bytes", FromBytes, blocks=4)
 _TENSOR_SCALE = Function("quant_elements.cuh", "tensor_scale", Largest, blocks=4)
-_TO_INT8 = Function("quant_elements.cuh", "quantize_int8", ToInt8, blocks=5)
+_TO_INT8 = Function("quant_elements.cuh", "quantize_int8", ToInt8, blocks=4)
 _EXPERT_ENDS = Function("quant_rows.cuh", "expert_ends", Experts, threads=WARP)
 _ROWS_TO_INT8 = Function("quant_rows.cuh", "dynamic_quant", RowsToInt8, blocks=4)
 
 #: The shared memory of `largest_in_block`.
 SIZES_BYTES = 32
-#: A row gets the fewest threads that leave each at most so many runs, up to a whole block.
-_RUNS_IN_THREAD = 4
 
 
 def _in_memory_order(first: View, *others: View | None) -> list[Any]:
@@ -83,7 +80,8 @@ def _in_memory_order(first: View, *others: View | None) -> list[Any]:
 
 def _to_fp8(program: Program, x: View, scale: View | None, noise: View | None, out: View) -> None:
     out, x, noise = _in_memory_order(out, x, noise)
-    program.launch(_TO_FP8, (), ToFp8(x, scale, noise, out, x.rows), runs(x))
+    cut = stretches(x.rows, x.width)
+    program.launch(_TO_FP8, (), ToFp8(x, scale, noise, out, cut), cut.threads)
 
 
 def quantize_fp8(program: Program, x: View, scale: View, out: View, dtype: torch.dtype) -> None:
@@ -96,20 +94,21 @@ def round_to_fp8(program: Program, x: View, rng: View, out: View, dtype: torch.d
 
 def dequantize(program: Program, codes: View, scale: View, out: View, *dtype: torch.dtype) -> None:
     out, codes, scale = _in_memory_order(out, codes, scale)
-    program.launch(_FROM_BYTES, (), FromBytes(codes, scale, out, out.rows), runs(out))
+    cut = stretches(out.rows, out.width)
+    program.launch(_FROM_BYTES, (), FromBytes(codes, scale, out, cut), cut.threads)
 
 
 def _find_scale(program: Program, x: View, scale: View) -> None:
     (x,) = _in_memory_order(x)
-    needed = divide_up(runs(x), _TENSOR_SCALE.threads * _RUNS_IN_THREAD)
-    blocks = min(needed, 4 * program.device.multiprocessors)  # As many as are resident.
-    if blocks > 1:
+    # No more threads than the GPU holds at once, if the rows allow: then one more block ends it.
+    threads = _TENSOR_SCALE.threads
+    most = max(1, 4 * program.device.multiprocessors // max(1, x.rows))
+    cut = stretches(x.rows, x.width, threads, most)
+    if (blocks := divide_up(cut.threads, threads)) > 1:
         sizes = program.scratch(blocks)
-        program.launch_blocks(
-            _TENSOR_SCALE, (), Largest(x, sizes, x.rows), blocks, None, SIZES_BYTES
-        )
-        x = sizes
-    program.launch_blocks(_TENSOR_SCALE, (), Largest(x, scale, x.rows), 1, None, SIZES_BYTES)
+        program.launch_blocks(_TENSOR_SCALE, (), Largest(x, sizes, cut), blocks, None, SIZES_BYTES)
+        x, cut = sizes, stretches(1, blocks, threads, 1)
+    program.launch_blocks(_TENSOR_SCALE, (), Largest(x, scale, cut), 1, None, SIZES_BYTES)
 
 
 def quantize_int8_tensorwise(
@@ -128,8 +127,9 @@ def quantize_int8_tensorwise(
         out, x = View.merged([out, x], keep=1)
     else:
         out, x = _in_memory_order(out, x)
-    call = ToInt8(x, scale, out, scale_out, x.rows, seed, fixed_scale or 0.0)
-    program.launch(_TO_INT8, (), call, max(1, runs(x)))
+    cut = stretches(x.rows, x.width)
+    call = ToInt8(x, scale, out, scale_out, cut, seed, fixed_scale or 0.0)
+    program.launch(_TO_INT8, (), call, max(1, cut.threads))
 
 
 def rows_to_int8(
@@ -143,14 +143,12 @@ def rows_to_int8(
     means: View | None = None,
     seed: int = 0,
 ) -> None:
-    needed = max(1, divide_up(x.width, LANES * _RUNS_IN_THREAD))
-    team = min(_ROWS_TO_INT8.threads, 1 << (needed - 1).bit_length())
-    x, out = x.flat_rows(), out.flat_rows()
-    call = RowsToInt8(x, smooth, ends, means, out, scales, x.rows, seed, team)
-    if team > WARP:
-        program.launch_blocks(_ROWS_TO_INT8, (), call, x.rows, team, SIZES_BYTES)
+    cut = stretches(x.rows, x.width, _ROWS_TO_INT8.threads, 1)
+    call = RowsToInt8(x.flat_rows(), smooth, ends, means, out.flat_rows(), scales, cut, seed)
+    if cut.team > WARP:
+        program.launch_blocks(_ROWS_TO_INT8, (), call, x.rows, cut.team, SIZES_BYTES)
     else:
-        program.launch(_ROWS_TO_INT8, (), call, x.rows * team)
+        program.launch(_ROWS_TO_INT8, (), call, cut.threads)
 
 
 def dynamic_quant(

@@ -26,8 +26,3 @@ def all_wide(*views: View | None) -> bool:
 def rows(view: View | None, shape: Sequence[int] | None = None) -> View | None:
     """Return an optional operand for `Row::of`, after broadcasting it."""
     return view and (view if shape is None else view.expand(shape)).flat_rows()
-
-
-def runs(view: View) -> int:
-    """Count the pieces of up to `LANES` elements, as `NumberedRun` does."""
-    return view.rows * -(-view.width // LANES)
