@@ -20,7 +20,7 @@ def test_bad_data(message, emulated):
         assert torch.equal(kitchen.embedding(torch.tensor([4]), TABLE), TABLE[4:])
 
 
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("reverse", [False, True], ids=["in order", "in reverse"])
 @pytest.mark.parametrize("message", INFERENCE_FAULTS)
 def test_bad_data_in_inference_writes_nothing_outside_a_tensor(message, reverse, emulated):
     emulator = emulated.Emulator(reverse=reverse)

@@ -75,7 +75,7 @@ def test_blocks_before_a_window_cost_nothing(emulated, scratch):
 
 def test_a_batch_that_fills_the_gpu_has_only_its_long_sequences_cut(emulated, scratch):
     check(emulated.Emulator(multiprocessors=1), [130] * 35 + [1200], 16)
-    assert later_blocks(scratch) == [0] * 35 + [19 - (35 * 3 + 19) // 16]
+    assert later_blocks(scratch) == [0] * 35 + [19 - (35 * 3 + 19) // 12]
 
 
 @pytest.mark.parametrize(("room", "later"), [(0, [0] * 6), (12, [9, 0, 0, 0, 0, 2])])

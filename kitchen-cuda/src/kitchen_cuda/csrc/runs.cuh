@@ -17,6 +17,17 @@ KITCHEN_INLINE bool is_aligned(const char* address, int bytes = 16) {
 struct Fetched {
   Raw<32> raw;
 
+  KITCHEN_INLINE static Fetched adjacent(const char* address, bool wide) {
+    Fetched result{};
+    const Raw<16> low = Raw<16>::load(address);
+    unrolled<4>([&](int i) { result.raw.word[i] = low.word[i]; });
+    if (wide) {
+      const Raw<16> high = Raw<16>::load(address + 16);
+      unrolled<4>([&](int i) { result.raw.word[4 + i] = high.word[i]; });
+    }
+    return result;
+  }
+
   // Of the elements from `first`, those from `begin` to `end` exist. The others are zeros.
   KITCHEN_INLINE static Fetched from(Row<Any> row, Index first, int begin, int end) {
     const bool wide = row.dtype == DType::kFloat32;
@@ -26,13 +37,7 @@ struct Fetched {
     }
     const char* const address = row.address(first);
     if (begin <= 0 && end >= 8 && row.step == (wide ? 4 : 2) && is_aligned(address)) {
-      const Raw<16> low = Raw<16>::load(address);
-      unrolled<4>([&](int i) { result.raw.word[i] = low.word[i]; });
-      if (wide) {
-        const Raw<16> high = Raw<16>::load(address + 16);
-        unrolled<4>([&](int i) { result.raw.word[4 + i] = high.word[i]; });
-      }
-      return result;
+      return adjacent(address, wide);
     }
     unrolled<8>([&](int i) {
       if (i >= begin && i < end && wide) {
@@ -95,6 +100,9 @@ struct Codes {
 
 // The elements from `first`, a multiple of 8, of a row that has `width`. Those past its end load as
 // zeros, and are not stored.
+//
+// The loops over single elements stay rolled. Otherwise a caller's loop would keep an address for
+// each of the eight, and spill.
 struct Run {
   Index first, width;
 
@@ -104,7 +112,26 @@ struct Run {
 
   KITCHEN_INLINE Run within(Index end) const { return {first, smaller(width, end)}; }
 
-  KITCHEN_INLINE Fetched fetch(Row<Any> row) const { return Fetched::from(row, first, 0, count()); }
+  KITCHEN_INLINE Fetched fetch(Row<Any> row) const {
+    const bool is_fp32 = row.dtype == DType::kFloat32;
+    if (is_whole(row, is_fp32 ? 4 : 2, 16)) {
+      return Fetched::adjacent(row.address(first), is_fp32);
+    }
+    Fetched result{};
+    unsigned* const words = result.raw.word;
+#pragma unroll 1
+    for (int i = count() - 1; i >= 0; --i) {  // Each element moves the later ones up.
+      const char* const address = row.address(first + i);
+      const unsigned bits = is_fp32 ? Raw<4>::load(address).word[0] : Raw<2>::load(address).word[0];
+      unrolled<kRun - 1>([&](int step) {
+        const int word = kRun - 1 - step;
+        words[word] = is_fp32 ? words[word - 1] : words[word] << 16 | words[word - 1] >> 16;
+      });
+      words[0] = is_fp32 ? bits : words[0] << 16 | bits;
+    }
+    return result;
+  }
+
   KITCHEN_INLINE Lanes<kRun> load(Row<Any> row) const { return fetch(row).as(row.dtype); }
   KITCHEN_INLINE void store(Row<Any> row, Lanes<kRun> x) const {
     store_within(row, first, width, x);
@@ -112,23 +139,31 @@ struct Run {
 
   template <int Bits>
   KITCHEN_INLINE Codes<Bits> codes(Row<Any> row) const {
-    constexpr int kBytes = Codes<Bits>::kBytes;
-    if (is_wide<Bits>(row)) {
-      return {Raw<kBytes>::load(row.data + first_byte<Bits>())};
+    if (is_whole(row, 1, Codes<Bits>::kBytes)) {
+      return {Raw<Codes<Bits>::kBytes>::load(row.data + first_byte<Bits>())};
     }
-    Codes<Bits> result{};
-    each_byte<Bits>(
-        row, [&](int i, char byte) { result.raw.word[i / 4] |= (byte & 0xffu) << i % 4 * 8; });
+    unsigned long long bytes = 0;
+#pragma unroll 1
+    for (int i = count() * Bits / 8 - 1; i >= 0; --i) {
+      bytes = bytes << 8 | (*row.address(first_byte<Bits>() + i) & 0xffu);
+    }
+    Codes<Bits> result;
+    unrolled<Bits / 4>([&](int i) { result.raw.word[i] = static_cast<unsigned>(bytes >> 32 * i); });
     return result;
   }
 
   template <int Bits>
   KITCHEN_INLINE void store(Row<Any> row, Codes<Bits> x) const {
-    if (is_wide<Bits>(row)) {
+    if (is_whole(row, 1, Codes<Bits>::kBytes)) {
       return x.raw.store(row.data + first_byte<Bits>());
     }
-    each_byte<Bits>(
-        row, [&](int i, char& byte) { byte = static_cast<char>(x.raw.word[i / 4] >> i % 4 * 8); });
+    unsigned long long bytes = 0;
+    unrolled<Bits / 4>(
+        [&](int i) { bytes |= static_cast<unsigned long long>(x.raw.word[i]) << 32 * i; });
+#pragma unroll 1
+    for (int i = 0; i < count() * Bits / 8; ++i, bytes >>= 8) {
+      *row.address(first_byte<Bits>() + i) = static_cast<char>(bytes);
+    }
   }
 
  private:
@@ -137,20 +172,8 @@ struct Run {
     return Bits == 8 ? first : first >> 1;
   }
 
-  template <int Bits>
-  KITCHEN_INLINE bool is_wide(Row<Any> row) const {
-    return first + kRun <= width && row.step == 1 && is_aligned(row.data, Codes<Bits>::kBytes);
-  }
-
-  template <int Bits, class Body>
-  KITCHEN_INLINE void each_byte(Row<Any> row, Body body) const {
-    if (first < width) {
-      unrolled<Codes<Bits>::kBytes>([&](int i) {
-        if (i * 8 < count() * Bits) {
-          body(i, *row.address(first_byte<Bits>() + i));
-        }
-      });
-    }
+  KITCHEN_INLINE bool is_whole(Row<Any> row, int step, int alignment) const {
+    return first + kRun <= width && row.step == step && is_aligned(row.data, alignment);
   }
 };
 

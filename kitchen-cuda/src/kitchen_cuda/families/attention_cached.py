@@ -28,8 +28,8 @@ class Split(NamedTuple):
     pages: int
 
 
-#: On a multiprocessor. Each can have 128 registers a thread, and together they take 120 KiB.
-_WARPS = 16
+#: On a multiprocessor. Each can have 168 registers a thread, and together they take 90 KiB.
+_WARPS = 12
 _PLAN = Function("attention_split.cuh", "plan_split", Split)
 _STATES = Function("attention_split.cuh", "make_states", Split, TYPES, threads=WARP, blocks=_WARPS)
 _JOIN = Function("attention_split.cuh", "join_states", Split, threads=128)
