@@ -165,13 +165,17 @@ struct Mxfp8Product {
     });
   }
 
-  // One chain would wait for the latency of fma, so two leaves run side by side.
+  // The chains of one or two rows would wait for the latency of fma, so two leaves run side by
+  // side.
   template <int Rows>
   static KITCHEN_INLINE void add_leaves(Register (&sums)[Rows], const Left* left,
                                         const Columns& columns, Lookahead ahead) {
     Index first = 0;
-    for (; first + 2 * kLeafBlocks <= columns.blocks; first += 2 * kLeafBlocks, left += 2 * Rows) {
-      add_side_by_side<2>(sums, left, columns, first, kLeafBlocks, ahead);
+    if constexpr (Rows <= 2) {
+      for (; first + 2 * kLeafBlocks <= columns.blocks;
+           first += 2 * kLeafBlocks, left += 2 * Rows) {
+        add_side_by_side<2>(sums, left, columns, first, kLeafBlocks, ahead);
+      }
     }
     for (; first < columns.blocks; first += kLeafBlocks, left += Rows) {
       const Index count = smaller(kLeafBlocks, columns.blocks - first);
