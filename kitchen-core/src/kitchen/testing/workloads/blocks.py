@@ -4,9 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from kitchen.testing.benchmark import Workload
+from kitchen.testing.benchmark import Shape, Tensors, Workload
 from kitchen.testing.benchmark.quantized import BF16_PRODUCT, FP32_PRODUCT, product, product_memory
 from kitchen.testing.workloads.models import HIDDEN, MLP
+
+
+def _to_run_dtype(make: Tensors, shape: Shape) -> dict[str, Any]:
+    return {"out_dtype": make.dtype}
 
 
 def products(function: Callable[..., Any], operands: Any, b_scales: int) -> list[Workload]:
@@ -14,13 +18,15 @@ def products(function: Callable[..., Any], operands: Any, b_scales: int) -> list
 
     `operands` takes `pad` as well, and puts the block scales of b at the position `b_scales`.
     """
-    options = {"options": lambda make, shape: {"out_dtype": make.dtype}}
-    row = functools.partial(product, function, peers=(BF16_PRODUCT,), **options)
-    few_rows = functools.partial(row, streamed=(1, b_scales))
+
+    def row(shape: Shape, *given: Any, peers: Any = (BF16_PRODUCT,), **more: Any) -> Workload:
+        return product(function, shape, *given, peers=peers, options=_to_run_dtype, **more)
+
+    weights, padded = (1, b_scales), functools.partial(operands, pad=True)
     return [
         row((512, HIDDEN, HIDDEN), operands, peers=(FP32_PRODUCT, BF16_PRODUCT)),
-        few_rows((1, HIDDEN, MLP), operands),
-        few_rows((1, MLP, HIDDEN), functools.partial(operands, pad=True), "padded"),
-        few_rows((16, HIDDEN, HIDDEN), operands),
-        product_memory(function, (16, HIDDEN, MLP), operands, **options),
+        row((1, HIDDEN, MLP), operands, streamed=weights),
+        row((1, MLP, HIDDEN), padded, "padded", streamed=weights),
+        row((16, HIDDEN, HIDDEN), operands, streamed=weights),
+        product_memory(function, (16, HIDDEN, MLP), operands, options=_to_run_dtype),
     ]
