@@ -57,12 +57,13 @@ def kit_without(header, number, cases):
 
 @pytest.mark.parametrize(("header", "number", "cases"), BARRIERS)
 def test_a_removed_barrier_fails_the_kit(header, number, cases):
-    # Where the numbers become addresses, wrong ones may end the process.
+    # Where the numbers become addresses, wrong ones may end the launch or the process.
     call = f"t.kit_without{header, number, cases}"
     code = f"from cuda_backend import test_emulator as t; print({call})"
     tests = Path(__file__).parents[1]
     done = subprocess.run([sys.executable, "-c", code], cwd=tests, capture_output=True, text=True)
-    crashed = header in ("attention_problem.cuh", "attention_split.cuh") and done.returncode < 0
+    astray = done.returncode < 0 or "misaligned address" in done.stdout
+    crashed = header in ("attention_problem.cuh", "attention_split.cuh") and astray
     assert crashed or "has the digest" in done.stdout, done.stdout + done.stderr
 
 

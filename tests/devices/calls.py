@@ -139,7 +139,7 @@ FAMILIES = [activations, norms, rope, products, attention, tokens]
 def moved(tensor, device):
     """Keep the strides and the offset, as `Tensor.to` does not."""
     storage = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
-    storage = storage.to(device, copy=True)
+    storage = storage.clone().to(device)  # A call may write to it.
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
