@@ -72,3 +72,12 @@ def test_an_exported_layer_is_saved_loaded_and_run_at_another_size(x, strict):
     stored.seek(0)
     other = torch.randn(7, 8)
     assert torch.equal(torch.export.load(stored).module()(other), layer(other))
+
+
+def test_compiled_autograd_takes_a_backward_pass_whole(x):
+    leaf = x.clone().requires_grad_()
+    (expected,) = torch.autograd.grad(kitchen.rms_norm(leaf).sum(), leaf)
+    loss = kitchen.rms_norm(leaf).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        loss.backward()
+    assert torch.equal(leaf.grad, expected)

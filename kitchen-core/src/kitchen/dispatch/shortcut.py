@@ -134,3 +134,19 @@ def _factory(text: str) -> Callable[..., Callable[..., Any]]:
 def make_caller(op: Op, spelling: Mapping[str, str]) -> Callable[..., Any]:
     """Return the function that calls `op`."""
     return _factory(source(op.signature))(op, op.plans, op.signature.parameters, spelling)
+
+
+def deferred_caller(op: Op) -> Callable[..., Any]:
+    """Return one that is written out on first use, so that `import kitchen` does not pay for it.
+
+    The further step suits a backward op, whose time is autograd's.
+    """
+    made = functools.cache(functools.partial(make_caller, op, {}))
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        if _is_dynamo_compiling():
+            later = [named[name] for name in op.signature.names[len(arguments) :]]
+            return _call_through_torch(op, *arguments, *later)
+        return made()(*arguments, **named)
+
+    return call

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import numbers
 import typing
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -69,11 +71,27 @@ def _parameter(owner: str, name: str, annotation: Any) -> Parameter:
     return Parameter(name, schema + "?" * optional, python_type, description, optional)
 
 
+def _hints(reference: Callable[..., Any]) -> dict[str, Any]:
+    """`typing.get_type_hints`, which alone would take a tenth of `import kitchen`."""
+    written = getattr(reference, "__annotations__", {})
+    if not inspect.isfunction(reference) or hasattr(reference, "__wrapped__"):
+        return typing.get_type_hints(reference)
+    return {
+        name: eval(_compiled(hint), reference.__globals__) if isinstance(hint, str) else hint
+        for name, hint in written.items()
+    }
+
+
+@functools.cache
+def _compiled(annotation: str) -> CodeType:
+    return compile(annotation, "<annotation>", "eval")
+
+
 class Signature:
     """The parameters of an op, tensors first, and its results."""
 
     def __init__(self, owner: str, reference: Callable[..., Any], writes: Sequence[str]) -> None:
-        hints = typing.get_type_hints(reference)
+        hints = _hints(reference)
         self.names = tuple(inspect.signature(reference).parameters)
         self.parameters = tuple(_parameter(owner, name, hints.get(name)) for name in self.names)
         self.tensor_count = sum(parameter.is_tensor for parameter in self.parameters)
