@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kitchen.backend import View
 from kitchen_cuda.families.sums import PARTS, leaf_slots
 from kitchen_cuda.runtime.access import all_wide, rows
-from kitchen_cuda.runtime.function import ANY, TYPES, Function, typed
+from kitchen_cuda.runtime.function import TYPES, Function, typed
 from kitchen_cuda.runtime.program import WARP, Program, divide_up, lanes
 
 LOG2_E = float.fromhex("0x1.71547652b82fep0")
@@ -56,7 +56,7 @@ class CountedRows(NamedTuple):
     out: View
 
 
-_LEAVES = Function("logp.cuh", "logp_leaves", Logp, TYPES, blocks=4, roomy=("float", ANY))
+_LEAVES = Function("logp.cuh", "logp_leaves", Logp, TYPES, blocks=4, any_blocks=2)
 _JOIN = Function("logp.cuh", "logp", Logp, threads=64)
 _BACKWARD = Function("logp.cuh", "logp_backward", LogpBackward, TYPES, blocks=4)
 _COUNTED_ROWS = Function("logp.cuh", "counted_rows", CountedRows)

@@ -35,8 +35,8 @@ class Function:
     """A device function template in `header`, and each list of arguments that a launch may ask for.
 
     `threads` is the most in a block. With `blocks`, the compiler leaves registers for so many on a
-    multiprocessor, or for one fewer in a variant whose first type is `roomy`. The loads of fp32
-    take twice the registers.
+    multiprocessor, or for one fewer in a variant for fp32, whose loads take twice the registers.
+    `any_blocks` takes its place in the variant for any dtype.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Function:
         *,
         threads: int = 256,
         blocks: int = 1,
-        roomy: tuple[str, ...] = ("float",),
+        any_blocks: int | None = None,
     ) -> None:
         self.parameters = parameters
         self.threads = threads
@@ -57,7 +57,9 @@ class Function:
             arguments = (variant,) if isinstance(variant, str) else variant
             symbol = re.sub(r"\W+", "_", "_".join(("kitchen", name, *arguments)))
             template = f"<{', '.join(arguments)}>" if arguments else ""
-            resident = max(1, blocks - any(first in roomy for first in arguments[:1]))
+            resident = max(1, blocks - (arguments[:1] == ("float",)))
+            if any_blocks and arguments[:1] == (ANY,):
+                resident = any_blocks
             struct = parameters.__name__
             definition = (
                 "namespace kitchen::gpu {\n"
