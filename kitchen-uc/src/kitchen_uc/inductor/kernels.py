@@ -22,7 +22,8 @@ _LEAST_TO_SHARE = 2**15
 # A reference that fixes a size, or a float that keeps changing, would be compiled on every call.
 _MOST_COMPILATIONS = 4
 
-_PRODUCTS = ("product", "det_gemm", "attention")
+# How the name of a family of matrix products ends.
+_PRODUCTS = ("product", "gemm", "attention")
 _BELOW_REFERENCE = -1
 
 _is_present = functools.partial(operator.is_not, None)
@@ -85,8 +86,9 @@ def _as_passed(tensor: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def _fuses(op: Op) -> bool:
-    """Inductor leaves matrix products to the library, so there it gains too little."""
-    return op.family not in _PRODUCTS or op in (ops.logp, ops.logp_backward)
+    """Inductor leaves matrix products to the library. It gains only if it has blocks to decode."""
+    is_product = op.family.endswith(_PRODUCTS) and op not in (ops.logp, ops.logp_backward)
+    return not is_product or op.family == "block_product"
 
 
 def table(devices: tuple[str, ...]) -> list[Kernel]:

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._sympy.printers import PythonPrinter
 
 from kitchen.backend import DeclinedError, Op, TensorMeta
-from kitchen_uc.inductor import rewriting
+from kitchen_uc.inductor import casts, rewriting
 from kitchen_uc.inductor.forms import AS_BYTES, INTEGER, NUMBER, Form, Layout
 
 # A reference that loops over a size in Python would unroll into a graph that takes minutes.
@@ -154,7 +154,8 @@ def trace(op: Op, form: Form, numbers: Sequence[int]) -> Trace:
         return ()
 
     inputs = [*present, *symbolic]
-    graph = make_fx(function, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*inputs)
+    table = {} if form.device.type == "cpu" else casts.DECOMPOSITIONS
+    graph = make_fx(function, table, "symbolic", _allow_non_fake_inputs=True)(*inputs)
     # As buffers or parameters, the tensors that it makes from literals would become inputs.
     for name, constant in [*graph.named_buffers(), *graph.named_parameters()]:
         delattr(graph, name)

@@ -1,4 +1,4 @@
-"""The shapes of tiles. They follow from the chip, the dtype and the head size, and nothing else."""
+"""The shapes of tiles. For floats they follow from the chip, the dtype and the head size alone."""
 
 from __future__ import annotations
 
@@ -18,12 +18,16 @@ class Tile(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """Those of attention are listed by the largest head size that they take."""
+    """Those of attention are listed by the largest head size that they take.
+
+    `int8_forward` stands in for `forward` where the scales of the keys would not fit beside it.
+    """
 
     product: Tile
     forward: dict[int, Tile]
     of_queries: dict[int, Tile]
     of_keys: dict[int, Tile]
+    int8_forward: dict[int, Tile] | None = None
 
 
 class Chip(NamedTuple):
@@ -105,6 +109,7 @@ _AMD = Chip(
             512: Tile(16, 16, stages=1),
         },
         {64: Tile(64, 32), 128: Tile(64, 16), 256: Tile(32, 16), 512: Tile(16, 16, stages=1)},
+        {128: Tile(128, 32, 8), 256: Tile(64, 32), 512: Tile(32, 16, stages=1)},
     ),
     _GPU_SINGLES,
     (Tile(128, 128, 8), Tile(32, 256)),

@@ -206,11 +206,13 @@ def shared(program: Program, tensors: tuple[Any, ...], scalars: tuple[Any, ...])
     return Problem(program, q, k_prefix, v_prefix, scalars, own=(k, v))
 
 
-def forward(problem: Problem, out: View, lse: View | None) -> None:
+def forward(
+    problem: Problem, out: View, lse: View | None, tiles: dict[int, Tile] | None = None
+) -> None:
     """Where a tile loads only keys that all its queries see, no NaN can be hidden."""
     results = problem.described(out=out, lse=lse and lse.as_column())
     hides = problem.has_window or (problem.causal and problem.queries > 1)
-    problem.over_queries(source.attention, problem.tiles.forward, results, careful=hides)
+    problem.over_queries(source.attention, tiles or problem.tiles.forward, results, careful=hides)
 
 
 def attention(program: Program, *given: Any) -> None:

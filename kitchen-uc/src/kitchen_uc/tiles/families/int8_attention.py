@@ -65,4 +65,4 @@ def int8_attention(
     _quantize(problem, "q", q)
     # The codes are padded with zeros, so their loads need no mask.
     problem.arguments["K_SIZE"] = width
-    forward(problem, out, None)
+    forward(problem, out, None, problem.tiles.int8_forward)

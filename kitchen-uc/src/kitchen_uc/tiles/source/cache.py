@@ -89,6 +89,6 @@ def check_cache(
 def find_keys(
     table: tensor, table_page: tensor, blocks: tensor, key: tensor, keys: tensor, PAGE: constexpr
 ) -> tuple[tensor, tensor]:
-    """Return the block of each key, and its place there. Those from `keys` on repeat the last."""
-    key = tl.minimum(key, keys - 1)
-    return within(tl.load(table + offsets(key // PAGE, table_page)), blocks - 1), key % PAGE
+    """Return the block of each key, and its place there. From `keys` on, the last block repeats."""
+    page = tl.minimum(key, keys - 1) // PAGE
+    return within(tl.load(table + offsets(page, table_page)), blocks - 1), key % PAGE
