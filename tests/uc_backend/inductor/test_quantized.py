@@ -43,7 +43,7 @@ def test_other_seeds_and_sizes_need_no_other_code(compilations):
 
 
 def test_the_scales_of_mxfp8_pass_as_bytes(compilations):
-    for shape in [(130, 256), (300, 1280)]:
+    for shape in [(130, 1024), (300, 1280)]:
         assert_as_defined(
             quant.dequantize_mxfp8, *assert_as_defined(quant.quantize_mxfp8, awkward(*shape))
         )

@@ -203,9 +203,11 @@ OTHERS = {
     "convrot_w4a4_linear": lambda: [_w4a4(rows) for rows in (1, 2048)],
     "int8_attention, masked": lambda: int8_attention(64, attn_mask=plain(512, 512)),
     "int8_attention, fp32": lambda: int8_attention(16, FP32, attn_mask=_flags(2, 1, 1, 512)),
-    "int8_attention, head size 512": functools.partial(int8_attention, 512),
+    "int8_attention, head size 256": functools.partial(int8_attention, 256),
     "paged_attention, prefill": lambda: paged(100, 300, causal=True, window=99, return_lse=True),
     "store_kv_": _store,
     "served ones": _served_ones,
 }
+#: An NPU declines these.
+OF_GPUS = {"int8_attention, head size 512": functools.partial(int8_attention, 512)}
 ROTATING = {"int8_linear, gelu", "convrot_w4a4_linear"}

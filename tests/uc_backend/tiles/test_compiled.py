@@ -85,7 +85,7 @@ def test_the_portable_kernels_hold_no_approximate_instruction(name):
 @pytest.mark.parametrize("chip", GPUS)
 def test_every_kernel_compiles_and_fits_shared_memory(chip):
     compiled = set()
-    for name, call in (calls.COMMON | calls.SERVED | calls.OTHERS).items():
+    for name, call in (calls.COMMON | calls.SERVED | calls.OTHERS | calls.OF_GPUS).items():
         for launch in launches_of(chip, call):
             compiled.add(launch.name)
             if launch.name in ON_MATRIX_UNITS:

@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import types
+from unittest import mock
 
 import pytest
 import torch
@@ -52,6 +54,16 @@ def test_without_a_c_compiler_a_gpu_is_declined_with_the_reason(monkeypatch):
     assert kernel.accepts.decline(call) is None
     monkeypatch.setenv("CC", "absent")
     assert "the C compiler 'absent' is not installed" in kernel.accepts.decline(call)
+
+
+@pytest.mark.parametrize(("device", "declined"), [("cuda", False), ("npu", True)])
+def test_only_an_npu_declines_int8_heads_over_256(device, declined):
+    meta = TensorMeta.contiguous((1, 1, 2, 257), torch.bfloat16, "cpu")
+    meta = meta._replace(device=types.SimpleNamespace(type=device))
+    call = Call(ops.int8_attention, (meta, meta, meta, None), (None,))
+    (kernel,) = (kernel for kernel in kernels.table((device,)) if kernel.op is call.op)
+    with mock.patch.object(kernels.toolchains, "missing", return_value=None):
+        assert ("more than 256" in str(kernel.accepts.decline(call))) == declined
 
 
 def ones(*shape, dtype=torch.float32):

@@ -147,7 +147,7 @@ def trace(op: Op, form: Form, numbers: Sequence[int]) -> Trace:
         for target, layout, result in zip(
             tensors[count:], form.tensors[count:], results, strict=True
         ):
-            if layout is not None:
+            if target is not None and layout is not None:
                 if (result.shape, result.dtype) != (target.shape, layout.dtype):
                     raise DeclinedError("its reference and its check differ on the results")
                 target.copy_(result.view(torch.uint8) if layout.dtype in AS_BYTES else result)

@@ -32,6 +32,8 @@ PRIORITY = BELOW_TORCH + 5
 _MOST_INDICES = 2**29
 # The smallest tiles of longer heads would not fit the shared memory of every GPU.
 _HEAD_BYTES = 1024
+# The kernel that quantizes longer heads does not fit the memory of a 910B.
+_NPU_CODES = 256
 # A group is rotated within one tile.
 _LARGEST_GROUP = 1024
 
@@ -61,6 +63,12 @@ def _decline_wide_heads(call: Call) -> str | None:
     return None
 
 
+def _decline_wide_codes(call: Call) -> str | None:
+    if call.device.type == "npu" and (size := call["q"].shape[-1]) > _NPU_CODES:
+        return f"q has the head size {size}, more than {_NPU_CODES}"
+    return None
+
+
 def _decline_long_tables(call: Call) -> str | None:
     if call.op is ops.paged_attention:
         room = call["block_table"].shape[1] * call["k_cache"].shape[1]
@@ -84,6 +92,7 @@ _MATRICES = (
 )
 _HEADS = _MATRICES & Predicate("head size at most 512, or 256 in fp32", _decline_wide_heads)
 _CODES = _MATRICES & Predicate(f"groups of at most {_LARGEST_GROUP}", _decline_large_groups)
+_INT8_HEADS = _HEADS & Predicate(f"on an NPU, at most {_NPU_CODES}", _decline_wide_codes)
 _PAGES = _HEADS & Predicate("room for fewer than 2^29 keys", _decline_long_tables)
 
 # A module of `families` has a function with the name of each of its ops.
@@ -98,7 +107,7 @@ _FAMILIES = {
     ),
     "attention_cached": (_PAGES, ("paged_attention", "decode_attention")),
     "cache": (_MATRICES, ("store_kv_",)),
-    "int8_attention": (_HEADS, ("int8_attention",)),
+    "int8_attention": (_INT8_HEADS, ("int8_attention",)),
     "int8_product": (_CODES, ("quant_gemm", "int8_linear", "convrot_w4a4_linear")),
 }
 

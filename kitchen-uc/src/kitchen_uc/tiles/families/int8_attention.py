@@ -14,8 +14,6 @@ from kitchen_uc.tiles.source import attention_codes as source
 # Matrix units take no fewer terms of int8.
 _NARROWEST = 32
 _MARKED_KEYS = 128
-# The memory of an NPU holds the steps to wider codes for only one row.
-_WIDEST_ON_NPU = 256
 
 
 def _used(problem: Problem, lines: int) -> View:
@@ -39,10 +37,7 @@ def _quantize(
     program, width = problem.program, problem.arguments["K_WIDTH"]
     sequences, heads, tokens, _ = x.shape
     codes = program.scratch(sequences, heads, tokens, width, dtype=torch.int8)
-    scales = program.scratch(x.rows)
-    at_a_time = (
-        1 if program.chip.is_npu and width > _WIDEST_ON_NPU else program.chip.elements // width
-    )
+    scales, at_a_time = program.scratch(x.rows), program.chip.elements // width
     arguments = problem.arguments | problem.described(x=x) | {"used": used, "means": means}
     arguments |= {"codes": codes, "scales": scales, "heads": heads, "tokens": tokens}
     programs = sequences * heads * divide_up(tokens, at_a_time)
