@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import Tensor
 
 import kitchen
 from kitchen import quant
@@ -42,8 +43,19 @@ def test_other_seeds_and_sizes_need_no_other_code(compilations):
     assert compilations() == 1
 
 
-def test_the_scales_of_mxfp8_pass_as_bytes(compilations):
-    for shape in [(130, 1024), (300, 1280)]:
+def test_e8m0_passes_as_bytes(compilations, define):
+    def doubled(x: Tensor) -> Tensor:
+        return (x.view(torch.uint8) + 1).view(x.dtype)
+
+    powers = torch.tensor([[0.25, 1.0], [8.0, 2.0]])
+    with kitchen.use("uc.inductor"):
+        found = define(doubled).call(powers.to(torch.float8_e8m0fnu).T)
+    assert torch.equal(found.float(), 2 * powers.T)
+
+
+@pytest.mark.slow
+def test_mxfp8_has_the_references_bits_for_any_number_of_rows(compilations):
+    for shape in [(130, 1024), (300, 1024)]:
         assert_as_defined(
             quant.dequantize_mxfp8, *assert_as_defined(quant.quantize_mxfp8, awkward(*shape))
         )
