@@ -13,6 +13,8 @@ from kitchen.testing.suite import samples_of
 
 # Its reference reads the lengths of the sequences on the host.
 DECLINED = {"attention_varlen"}
+# The kit puts NaN only in floats, and all its inputs are codes.
+OF_CODES = {"dequantize_mxfp8"}
 SAMPLED = [op.name for op in ops if op.samples and op.name not in DECLINED]
 
 
@@ -39,7 +41,7 @@ def test_every_op_on_its_varied_sample(op, device):
     sample = next(s for s in valid if s.varied)
     first, last = (f"{sample.name}.{dtype_name(sample.dtypes[at])}" for at in (0, -1))
     cases = [first, last, f"{last}.transposed"]
-    if sample.dtypes[-1].is_floating_point:
+    if sample.dtypes[-1].is_floating_point and op not in OF_CODES:
         cases += [f"{last}.*_nan", f"{last}.*_inf"]
     passes(op, cases, device, checks="[!o]*")
 
