@@ -63,13 +63,14 @@ def test_a_weight_is_the_same_in_any_pieces(linear, monkeypatch):
     torch.testing.assert_close(pieces, whole, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("cast", ["half", "bfloat16", "double"])
-def test_a_cast_keeps_the_scales(linear, cast):
+@pytest.mark.parametrize("method", ["to", "type"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+def test_a_cast_keeps_the_codes_and_the_scales(linear, method, dtype):
     layer = Int8Linear.from_float(linear)
     before = layer.weight_scale.clone()
-    getattr(torch.nn.Sequential(layer), cast)()
+    getattr(torch.nn.Sequential(layer), method)(dtype)
     torch.testing.assert_close(layer.weight_scale, before, rtol=0, atol=0)
-    assert (layer.weight.dtype, layer.bias.dtype) == (torch.int8, getattr(torch, cast))
+    assert (layer.weight.dtype, layer.bias.dtype) == (torch.int8, dtype)
     assert layer.to("meta", torch.float16).weight_scale.is_meta
 
 
@@ -163,6 +164,9 @@ _FORMAT = '"format": "int8_tensorwise"'
         (False, "comfy_quant", '{"format": "convrot_w4a4"}', "must name 'int8_tensorwise'"),
         (False, "comfy_quant", f'{{{_FORMAT}, "kitchen_version": 2}}', "has version 2"),
         (False, "comfy_quant", "[1", "JSON object"),
+        (False, "comfy_quant", {"format": "int8_tensorwise", "convrot": True}, "must be a tensor"),
+        (False, "comfy_quant", f'{{{_FORMAT}, "convrot": 1, "convrot_groupsize": null}}', "=None"),
+        (False, "weight_scale", None, "has no `weight_scale`"),
     ],
 )
 def test_a_state_that_does_not_suit_writes_nothing(linear, convrot, name, value, message, assign):
@@ -174,6 +178,19 @@ def test_a_state_that_does_not_suit_writes_nothing(linear, convrot, name, value,
         torch.nn.Sequential(layer).load_state_dict(state, strict=False, assign=assign)
     assert not layer.weight.any()
     assert not layer.bias.any()
+
+
+def test_a_subclass_is_taken_only_if_it_computes_the_same():
+    class Named(torch.nn.Linear):
+        pass
+
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    assert Int8Linear.from_float(Named(8, 2)).weight.any()
+    with pytest.raises(TypeError, match="Doubled, whose own `forward` would be lost"):
+        Int8Linear.from_float(Doubled(8, 2))
 
 
 def test_a_float_weight_cannot_be_assigned(linear):

@@ -33,7 +33,7 @@ def description(group: int | None) -> Tensor:
     return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
 
-def _fields(stored: Tensor) -> dict[str, Any] | None:
+def _fields(stored: Any) -> dict[str, Any] | None:
     try:
         fields = json.loads(bytes(stored.tolist()))
         # ComfyUI also reads the options from an object within.
@@ -46,17 +46,19 @@ def _rotation(group: object) -> str:
     return f"rotated with `convrot_groupsize={group}`" if group else "not rotated"
 
 
-def _description_faults(stored: Tensor, prefix: str, group: int | None) -> Iterator[str]:
+def _description_faults(stored: object, prefix: str, group: int | None) -> Iterator[str]:
     name, fields = f"`{prefix}{DESCRIPTION}`", _fields(stored)
     if fields is None:
-        yield f"{name} must hold the bytes of a JSON object"
+        yield f"{name} must be a tensor that holds the bytes of a JSON object"
     elif fields.get("format") != _FORMAT:
         yield f"{name} names the format {fields.get('format')!r}, but must name {_FORMAT!r}"
     elif (version := fields.get("kitchen_version", _VERSION)) != _VERSION:
         yield f"{name} has version {version!r}, but this Kitchen reads only {_VERSION}: upgrade it"
     else:
         theirs = fields.get("convrot_groupsize", _DEFAULT_GROUP) if fields.get("convrot") else None
-        if theirs != group:
+        if fields.get("convrot") and not theirs:
+            yield f"{name} has `convrot_groupsize={theirs}`, but a rotation needs a power of 4"
+        elif theirs != group:
             yield (
                 f"`{prefix}weight` is {_rotation(theirs)}, but the layer takes one that is"
                 f" {_rotation(group)}"
@@ -66,9 +68,9 @@ def _description_faults(stored: Tensor, prefix: str, group: int | None) -> Itera
 def faults(
     state: Mapping[str, Any], prefix: str, shape: tuple[int, int], group: int | None
 ) -> Iterator[str]:
-    """Say why the entries under `prefix` do not suit a layer. Absent ones are PyTorch's concern."""
-    entries = (state.get(prefix + name) for name in ("weight", "weight_scale", DESCRIPTION))
-    weight, scale, stored = (entry if isinstance(entry, Tensor) else None for entry in entries)
+    """Say why the entries under `prefix` do not suit a layer. Codes never load by themselves."""
+    *entries, stored = (state.get(prefix + n) for n in ("weight", "weight_scale", DESCRIPTION))
+    weight, scale = (entry if isinstance(entry, Tensor) else None for entry in entries)
     if weight is not None and weight.dtype != torch.int8:
         yield (
             f"`{prefix}weight` is {dtype_name(weight.dtype)}, but must be int8: load a float"
@@ -77,6 +79,8 @@ def faults(
         return
     if weight is not None and weight.shape != shape:
         yield f"`{prefix}weight` has shape {list(weight.shape)}, but must be {list(shape)}"
+    if weight is not None and scale is None:
+        yield f"`{prefix}weight` has no `weight_scale`, but its codes mean nothing without one"
     if scale is not None and not scale.is_floating_point():
         yield f"`{prefix}weight_scale` is {dtype_name(scale.dtype)}, but must be a float"
     if scale is not None and scale.numel() != 1 and scale.shape not in (shape[:1], (shape[0], 1)):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kitchen.dispatch.meta import dtype_name
 from kitchen.nn import int8_format
+from kitchen.nn.linear import Linear
 from kitchen.ops.checks import FLOATS, result_dtype
 from kitchen.ops.precision import is_autocasting, lowered
 from kitchen.ops.quant.checks import check_float_choice, check_int8_sum, check_rotation
@@ -79,6 +80,11 @@ class Int8Linear(torch.nn.Module):
         """Return a layer with the weight of `linear`, quantized with a scale for each row."""
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"`linear` must be a torch.nn.Linear, but is {type(linear).__name__}")
+        if type(linear).forward not in (torch.nn.Linear.forward, Linear.forward):
+            raise TypeError(
+                f"`linear` is a {type(linear).__name__}, whose own `forward` would be lost: give"
+                " its model to `kitchen.patch`, which checks what it computes"
+            )
         if linear.weight.dtype not in FLOATS:
             came = dtype_name(linear.weight.dtype)
             raise TypeError(f"`linear` has a weight of {came}, but needs fp32, fp16, bf16 or fp64")
@@ -113,10 +119,11 @@ class Int8Linear(torch.nn.Module):
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        scale = self.weight_scale
+        stored = {"weight": self.weight, "weight_scale": self.weight_scale}
         super()._apply(fn, recurse)
-        if self.weight_scale.dtype != scale.dtype:
-            self.weight_scale = scale.to(self.weight_scale.device)
+        for name, before in stored.items():
+            if (after := getattr(self, name)).dtype != before.dtype:
+                setattr(self, name, before.to(after.device))
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
