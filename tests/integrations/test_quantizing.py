@@ -98,6 +98,47 @@ def test_layers_that_would_be_wrong_in_int8_are_left():
     assert error(model(x), expected) < 0.02
 
 
+def values_of(layer):
+    return layer.weight.float()
+
+
+def in_a_loop(self, x):
+    for each in self.experts:
+        x = x @ each.weight.float()
+    return x
+
+
+def by_an_alias(self, x):
+    last = self.experts[-1]
+    return x @ last.weight.float()
+
+
+READERS = {
+    "loop": in_a_loop,
+    "alias": by_an_alias,
+    "comprehension": lambda self, x: x @ sum(each.weight.float() for each in self.experts),
+    "computed index": lambda self, x: x @ self.experts[x.ndim - 2].weight.float(),
+    "getattr": lambda self, x: x @ getattr(self.experts, str(0)).weight.float(),
+    "function": lambda self, x: x @ values_of(self.experts[0]),
+}
+
+
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+def test_a_weight_that_is_read_under_another_name_stays_in_floats(read):
+    class Mixer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts, self.router = nn.ModuleList([nn.Linear(8, 8)]), Router()
+
+        forward = read
+
+    model, x = Mixer(), torch.randn(3, 8)
+    expected = model(x)
+    assert reasons(kitchen.patch(model, quantize="int8"))["experts.0"] == "Mixer reads its weight"
+    assert quantized(model) == ["router.plain", "router.odd"]
+    assert torch.equal(model(x), expected)
+
+
 def test_shared_layers_and_weights_stay_shared_and_hooks_stay_on(tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
 
@@ -194,6 +235,46 @@ def test_a_checkpoint_of_another_kind_is_refused(build, tied):
         plain.load_state_dict(tied.state_dict(), strict=False)
 
 
+def test_codes_never_load_into_a_layer_that_was_kept_in_floats(build, tied):
+    model = build()
+    for _ in range(2):
+        kitchen.patch(model, quantize="int8", exclude="lm_head")
+    assert len(model.lm_head._load_state_dict_pre_hooks) == 1
+    for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        before = each.lm_head.weight.clone()
+        with pytest.raises(RuntimeError, match=r"`lm_head\.weight` is int8, but that layer was"):
+            each.load_state_dict(tied.state_dict(), strict=False)
+        assert torch.equal(each.lm_head.weight, before)
+        each.load_state_dict(model.state_dict())
+
+
+@pytest.mark.parametrize("exclude", ["lm_head", "layers.1"])
+def test_it_is_too_late_to_exclude_an_int8_layer(tied, exclude):
+    with pytest.raises(ValueError, match="is int8 already"):
+        kitchen.patch(tied, quantize="int8", exclude=exclude)
+
+
+def test_a_conversion_that_fails_binds_no_mode_and_can_be_finished(build, ids, monkeypatch):
+    model = build()
+    whole, done, quantize = copy.deepcopy(model), [], kitchen.nn.int8_linear.quantized
+
+    def failing(*arguments):
+        done.append(None)
+        if len(done) == 4:
+            raise MemoryError
+        return quantize(*arguments)
+
+    monkeypatch.setattr("kitchen.integrations.patching.quantizing.conversion.quantized", failing)
+    with pytest.raises(MemoryError):
+        kitchen.patch(model, quantize="int8", deterministic=True)
+    with kitchen.trace() as calls:
+        model(ids)
+    assert [call.op for call in calls] == ["int8_linear"] * 3
+    for each in (model, whole):
+        kitchen.patch(each, quantize="int8", deterministic=True)
+    assert torch.equal(model(ids).logits, whole(ids).logits)
+
+
 def test_a_model_on_the_meta_device_gets_the_same_entries(build, tied):
     with torch.device("meta"):
         model = build(tie_word_embeddings=True)
@@ -282,6 +363,7 @@ def test_a_model_that_is_refused_keeps_its_floats(build, ids):
         ({"quantize": "int8", "convrot": 64}, TypeError, "`convrot` must be a bool"),
         ({"quantize": "int8", "exclude": [0]}, TypeError, "`exclude` must be the names"),
         ({"quantize": "int8", "exclude": "head"}, ValueError, "no module of `model` has such"),
+        ({"quantize": "int8", "exclude": ""}, ValueError, "no module of `model` has such"),
         ({"quantize": "int8", "exclude": "0"}, ValueError, r"no linear layer.*0: it is excluded"),
     ],
 )

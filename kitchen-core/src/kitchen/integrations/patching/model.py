@@ -76,18 +76,19 @@ def patch(
         chosen = choice.Choice()
         if quantize:
             chosen = thread.submit(choice.choose, _sites(model), excluded).result()
-        conversion = Conversion(model, chosen.layers, convrot)
+        conversion = Conversion(model, chosen, convrot)
         with conversion.on_trial():
             sites = _sites(model)
             recipes, report = thread.submit(_prepare, sites, level, chosen.reasons).result()
     was_patched = any(map(forward.is_installed, model.modules()))
     _remove(model)
     mode.forget_backends()
-    for name, recipe in recipes.items():
-        forward.install(sites[name].module, recipe)
     if chosen.layers and was_patched:  # The earlier patch left cycles that hold the float layers.
         gc.collect()
+    # The recipes suit only the finished model, so a conversion that fails must leave none.
     conversion.complete()
+    for name, recipe in recipes.items():
+        forward.install(sites[name].module, recipe)
     return report
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from kitchen.integrations.patching import forward
 from kitchen.integrations.patching.mode import KERNEL_DTYPES
 from kitchen.integrations.patching.probe import summary
-from kitchen.integrations.patching.quantizing.readers import weights_read
+from kitchen.integrations.patching.quantizing.readers import reads_weight
 from kitchen.integrations.patching.recogniser import Site, UnconfirmedError
 from kitchen.integrations.patching.recognisers import linear
 from kitchen.integrations.patching.report import some
@@ -47,6 +47,17 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
+def _check_pattern(pattern: str, names: Mapping[nn.Module, list[str]]) -> None:
+    found = {n: module for module in names for n in names[module] if n and _matches(n, pattern)}
+    if not found:
+        raise ValueError(f"`exclude` has {pattern!r}, but no module of `model` has such a name")
+    if late := [name for name, module in found.items() if isinstance(module, Int8Linear)]:
+        raise ValueError(
+            f"`exclude` has {pattern!r}, but {late[0]} is int8 already: load the model again for"
+            " its floats"
+        )
+
+
 def choose(sites: Mapping[str, Site], exclude: tuple[str, ...]) -> Choice:
     """Call this on a thread of its own, since it runs probes."""
     model = sites[""].module
@@ -54,8 +65,7 @@ def choose(sites: Mapping[str, Site], exclude: tuple[str, ...]) -> Choice:
     for name, module in model.named_modules(remove_duplicate=False):
         names.setdefault(module, []).append(name)
     for pattern in exclude:
-        if not any(_matches(name, pattern) for each in names.values() for name in each):
-            raise ValueError(f"`exclude` has {pattern!r}, but no module of `model` has such a name")
+        _check_pattern(pattern, names)
     layers, reasons = [], {}
     with remembering(), warnings.catch_warnings(action="ignore"):
         for name, site in sites.items():
@@ -103,6 +113,6 @@ def _obstacles(model: nn.Module, layer: Layer, exclude: tuple[str, ...]) -> Iter
     for name in layer.names:
         parts = name.split(".")
         for depth in range(len(parts)):
-            owner: type = type(model.get_submodule(".".join(parts[:depth])))
-            if weights_read(owner).intersection(parts[depth:]):
-                yield f"{owner.__name__} reads its weight"
+            owner = model.get_submodule(".".join(parts[:depth]))
+            if reads_weight(owner, parts[depth:]):
+                yield f"{type(owner).__name__} reads its weight"

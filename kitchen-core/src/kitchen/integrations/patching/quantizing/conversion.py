@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from kitchen.integrations.patching.quantizing import pretrained
-from kitchen.integrations.patching.quantizing.choice import Layer
+from kitchen.integrations.patching.quantizing.choice import Choice, Layer
 from kitchen.nn.int8_linear import Int8Linear, quantized, widest_group
 
 _HOOKS = (
@@ -21,9 +22,10 @@ _HOOKS = (
 class Conversion:
     """Has a new layer for each old one. These stay on the meta device until `complete`."""
 
-    def __init__(self, model: nn.Module, layers: Iterable[Layer], convrot: bool) -> None:
+    def __init__(self, model: nn.Module, choice: Choice, convrot: bool) -> None:
         self._model = model
-        self._new = {layer: self._empty(layer, convrot) for layer in layers}
+        self._new = {layer: self._empty(layer, convrot) for layer in choice.layers}
+        self._left = [model.get_submodule(name) for name in choice.reasons]
 
     def _old(self, layer: Layer) -> Any:
         return self._model.get_submodule(layer.names[0])
@@ -60,6 +62,10 @@ class Conversion:
 
     def complete(self) -> None:
         """Convert layer by layer. So memory hardly grows, and an error leaves a sound model."""
+        for module in self._left:
+            hooks = module._load_state_dict_pre_hooks.values()
+            if not any(getattr(each, "hook", None) is _refuse_codes for each in hooks):
+                module._register_load_state_dict_pre_hook(_refuse_codes)
         # Every weight that is yet to come was alive along with these, so an id is never reused.
         done: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
         for layer, new in self._new.items():
@@ -74,6 +80,17 @@ class Conversion:
             self._put(layer, new)
             for name in layer.names:
                 pretrained.note_quantized(self._model, name)
+
+
+def _refuse_codes(state: dict[str, Any], prefix: str, *more: Any) -> None:
+    """PyTorch would cast them to floats, and with `strict=False` drop their scales."""
+    weight, errors = state.get(prefix + "weight"), more[-1]
+    if isinstance(weight, Tensor) and weight.dtype == torch.int8:
+        del state[prefix + "weight"]
+        errors.append(
+            f"`{prefix}weight` is int8, but that layer was kept in floats: quantize the model with"
+            " the `exclude` of the one that was saved"
+        )
 
 
 def _matrix(module: Any, layer: Layer) -> Tensor:
