@@ -287,6 +287,18 @@ def test_a_store_never_waits_and_copies_no_cache(npu, record, layout, launches, 
         assert stored[1:7].isnan().all()
 
 
+@pytest.mark.parametrize("stride", [0, 3])
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_an_axis_of_one_may_have_any_stride(npu, dtype, stride):
+    k, v, k_cache, v_cache = (
+        torch.full([1], value, dtype=dtype, device=npu).as_strided([1] * axes, [stride] * axes)
+        for value, axes in [(1, 3), (2, 3), (0, 4), (0, 4)]
+    )
+    with kitchen.use(DIRECT):
+        kitchen.store_kv_(k, v, k_cache, v_cache, integers([0]).to(npu))
+    assert (k_cache.item(), v_cache.item()) == (1, 2)
+
+
 @pytest.mark.stand_in
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("slot", [8, 2**32, 2**63 - 1])

@@ -60,7 +60,7 @@ def _in_16_bits(tensor: Tensor) -> Tensor:
     """The operator takes no fp32, but it only copies."""
     if tensor.dtype != torch.float32:
         return tensor
-    return tensor.view(-1).view(torch.float16).view(*tensor.shape[:-1], -1)
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.float16).view(*tensor.shape[:-1], -1)
 
 
 def _scatter(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
