@@ -13,9 +13,8 @@ from kitchen.dispatch.meta import TensorMeta
 from kitchen.dispatch.op import Op
 from kitchen.ops.attention import checks, reference
 from kitchen.ops.precision import is_autocasting, lowered, widen
+from kitchen.ops.quant.checks import LONGEST_INT8_SUM
 from kitchen.ops.quant.rounding import int8_rows
-
-_LARGEST_HEAD = 2**17 - 1
 
 
 def used_keys(q: Tensor, k: Tensor, attn_mask: Tensor | None) -> Tensor:
@@ -52,10 +51,10 @@ def _check_int8_attention(
     q: TensorMeta, k: TensorMeta, v: TensorMeta, attn_mask: TensorMeta | None, scale: float | None
 ) -> TensorMeta:
     out, _ = checks.attention(q, k, v, None, attn_mask, False, scale, None, None, None, False)
-    if q.shape[-1] > _LARGEST_HEAD:
+    if q.shape[-1] > LONGEST_INT8_SUM:
         raise ValueError(
-            f"`q` has the head size {q.shape[-1]}, but must have at most {_LARGEST_HEAD}, so that"
-            " a score fits int32"
+            f"`q` has the head size {q.shape[-1]}, but must have at most {LONGEST_INT8_SUM}, so"
+            " that a score fits int32"
         )
     return out
 

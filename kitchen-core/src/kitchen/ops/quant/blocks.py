@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from kitchen.dispatch.meta import TensorMeta
-from kitchen.ops.checks import check_axes, check_float, check_shape, result_dtype
-from kitchen.ops.quant.checks import check_codes
+from kitchen.ops.checks import check_axes, check_float, check_shape
+from kitchen.ops.quant.checks import check_bias, check_codes, check_float_choice
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -92,8 +92,6 @@ def check_product(
     a: TensorMeta, b: TensorMeta, bias: TensorMeta | None, out_dtype: torch.dtype
 ) -> TensorMeta:
     check_shape("b", b, (b.shape[0], a.shape[1]), "with as many columns as `a`")
-    if bias is not None:
-        check_float("bias", bias)
-        check_shape("bias", bias, b.shape[:1], "one for each row of `b`")
-    dtype = result_dtype(out_dtype, out_dtype)
-    return TensorMeta.contiguous((a.shape[0], b.shape[0]), dtype, a.device)
+    check_bias("bias", bias, b.shape[0], "b")
+    check_float_choice("out_dtype", out_dtype)
+    return TensorMeta.contiguous((a.shape[0], b.shape[0]), out_dtype, a.device)

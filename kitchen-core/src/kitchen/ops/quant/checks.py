@@ -5,24 +5,20 @@ from __future__ import annotations
 import torch
 
 from kitchen.dispatch.meta import TensorMeta, dtype_name, is_one
-from kitchen.ops.checks import FLOATS, check_float
+from kitchen.ops.checks import FLOATS, check_float, check_shape
 
 #: The longest sum of products of int8 that cannot leave int32: 128 * 128 * K < 2^31.
 LONGEST_INT8_SUM = 2**17 - 1
 
 
-def _listed(dtypes: tuple[torch.dtype, ...]) -> str:
-    return " or ".join(map(dtype_name, dtypes))
+def check_choice(name: str, dtype: torch.dtype, *dtypes: torch.dtype) -> None:
+    if dtype not in dtypes:
+        needed = " or ".join(map(dtype_name, dtypes))
+        raise TypeError(f"`{name}` is {dtype_name(dtype)}, but must be {needed}")
 
 
 def check_codes(name: str, meta: TensorMeta, *dtypes: torch.dtype) -> None:
-    if meta.dtype not in dtypes:
-        raise TypeError(f"`{name}` is {dtype_name(meta.dtype)}, but must be {_listed(dtypes)}")
-
-
-def check_choice(name: str, dtype: torch.dtype, *dtypes: torch.dtype) -> None:
-    if dtype not in dtypes:
-        raise TypeError(f"`{name}` is {dtype_name(dtype)}, but must be {_listed(dtypes)}")
+    check_choice(name, meta.dtype, *dtypes)
 
 
 def check_float_choice(name: str, dtype: torch.dtype) -> None:
@@ -47,6 +43,12 @@ def check_row_scales(name: str, meta: TensorMeta, rows: int, of: str) -> None:
             f"`{name}` has shape {list(meta.shape)}, but must have one element, or {rows} on one"
             f" axis, one for each row of `{of}`"
         )
+
+
+def check_bias(name: str, meta: TensorMeta | None, rows: int, of: str) -> None:
+    if meta is not None:
+        check_float(name, meta)
+        check_shape(name, meta, (rows,), f"one for each row of `{of}`")
 
 
 def check_int8_sum(name: str, length: int) -> None:

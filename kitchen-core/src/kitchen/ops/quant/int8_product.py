@@ -12,11 +12,16 @@ from kitchen.ops.checks import (
     check_broadcasts,
     check_float,
     check_rows,
-    check_shape,
     check_vector,
-    result_dtype,
 )
-from kitchen.ops.quant.checks import check_codes, check_int8_sum, check_rotation, check_row_scales
+from kitchen.ops.quant.checks import (
+    check_bias,
+    check_codes,
+    check_float_choice,
+    check_int8_sum,
+    check_rotation,
+    check_row_scales,
+)
 from kitchen.ops.quant.convrot import check_packed, check_quant_group, rotated, unpacked
 from kitchen.ops.quant.rounding import divided, int4_rows, int8_rows
 
@@ -118,12 +123,6 @@ def _convrot_w4a4_linear(
 # Checks
 
 
-def _check_bias(name: str, meta: _Meta, columns: int, of: str) -> None:
-    if meta is not None:
-        check_float(name, meta)
-        check_shape(name, meta, (columns,), f"one for each row of `{of}`")
-
-
 def _check_weight(
     width: int, fit: str, weight: TensorMeta, weight_scale: TensorMeta, bias: _Meta
 ) -> int:
@@ -134,7 +133,7 @@ def _check_weight(
         )
     check_int8_sum("weight", width)
     check_row_scales("weight_scale", weight_scale, weight.shape[0], "weight")
-    _check_bias("bias", bias, weight.shape[0], "weight")
+    check_bias("bias", bias, weight.shape[0], "weight")
     return weight.shape[0]
 
 
@@ -157,7 +156,8 @@ def _check_quant_gemm(
             f"`a_scale` has shape {list(a_scale.shape)}, but must have one element, or be"
             f" {[*rows, 1]} or {list(rows)}, one for each row of `a`"
         )
-    return TensorMeta.contiguous((*rows, columns), result_dtype(out_dtype, out_dtype), a.device)
+    check_float_choice("out_dtype", out_dtype)
+    return TensorMeta.contiguous((*rows, columns), out_dtype, a.device)
 
 
 def _check_int8_linear(
@@ -196,8 +196,9 @@ def _check_int8_linear(
     if residual is not None:
         check_float("residual", residual)
         check_broadcasts("residual", residual.shape, "x @ weight.T", shape)
-    _check_bias("residual_scale", residual_scale, shape[-1], "weight")
-    return TensorMeta.contiguous(shape, result_dtype(out_dtype, out_dtype), x.device)
+    check_bias("residual_scale", residual_scale, shape[-1], "weight")
+    check_float_choice("out_dtype", out_dtype)
+    return TensorMeta.contiguous(shape, out_dtype, x.device)
 
 
 def _check_convrot_w4a4_linear(
@@ -215,7 +216,7 @@ def _check_convrot_w4a4_linear(
             f"`x` has {features} features, but must have {width}, two for each column of `qweight`"
         )
     check_int8_sum("qweight", width)
-    _check_bias("bias", bias, columns, "qweight")
+    check_bias("bias", bias, columns, "qweight")
     if linear_dtype not in ("int4", "int8"):
         raise ValueError(f"`linear_dtype` is {linear_dtype!r}, but must be 'int4' or 'int8'")
     return TensorMeta.contiguous((*x.shape[:-1], columns), x.dtype, x.device)
