@@ -1,7 +1,7 @@
 // Runs a formula on every element of some tensors, whatever their strides.
 #pragma once
 
-#include "kernels/rows.h"
+#include "kernels/pieces.h"
 
 namespace kitchen::cpu::KITCHEN_ISA {
 
@@ -11,43 +11,27 @@ namespace kitchen::cpu::KITCHEN_ISA {
 template <int Inputs, int N, class Formula>
 void elementwise(const Tensor& layout, const Tensor* const (&tensors)[N], Index cost,
                  Formula formula) {
-  // Long rows are cut, to share them among threads and to bound the scratch of strided ones.
-  constexpr Index kPiece = 8192;
-
   [&]<int... I>(std::integer_sequence<int, I...>) {
-    Space<N + 1> space(Axes::all(layout, kRank).in_order_of(layout), {&layout, tensors[I]...});
-    const auto inner = space.take_innermost();
-    const Index width = inner.size;
-    const Index pieces = divide_up(width, kPiece);
-    const Index piece_width = smaller(width, kPiece);
-    const Index steps[] = {inner.strides[I + 1]...};
-    const auto policy = [&](const Tensor& tensor, Index step) {
-      const Index moved = (bytes(*tensors[I]) + ...);
+    const Pieces<N + 1> pieces({&layout, tensors[I]...});
+    const Index moved = (bytes(*tensors[I]) + ...);
+    const auto bypasses = [&](const Tensor& tensor, Index step) {
       return !tensor.present() ||
-             (step == item_size(tensor.dtype) &&
-              cache_policy(tensor, moved, space.size == 1 ? 0 : width) == Cache::kBypass);
+             (step == item_size(tensor.dtype) && pieces.cache(tensor, moved) == Cache::kBypass);
     };
-    const Cache cache{((I < Inputs || policy(*tensors[I], steps[I])) && ...)};
+    const Cache cache{((I < Inputs || bypasses(*tensors[I], pieces.stride(I + 1))) && ...)};
 
     with_float_type(layout.dtype, [&]<class T>() {
-      parallel_for(space.size * pieces, piece_width * cost, [&](Index begin, Index end) {
-        Rows<T> rows[] = {Rows<T>(*tensors[I], steps[I] / Index{sizeof(T)}, piece_width)...};
-        Cursor<N + 1> row(space, begin / pieces);
-        Index start = begin % pieces * kPiece;
-        for (Index item = begin; item < end; ++item) {
-          const Index count = smaller(kPiece, width - start);
-          const Index offsets[] = {(row[I + 1] + start * steps[I])...};
+      pieces.share(cost, [&](auto for_each) {
+        Rows<T> rows[] = {pieces.template rows<T>(*tensors[I], I + 1)...};
+        for_each([&](const auto& piece) KITCHEN_LAMBDA {
+          const Index count = piece.count;
+          const Index* const offsets = piece.offsets + 1;
           T* const pointers[] = {(I < Inputs ? const_cast<T*>(rows[I].read(offsets[I], count))
                                              : rows[I].write(offsets[I]))...};
           for_each_vector(count, [=, cache = cache](auto at)
                                      KITCHEN_LAMBDA { formula(at, cache, pointers[I]...); });
           ((I < Inputs ? void() : rows[I].commit(offsets[I], count)), ...);
-          start += kPiece;
-          if (start >= width) {
-            start = 0;
-            row.advance();
-          }
-        }
+        });
       });
     });
   }(std::make_integer_sequence<int, N>());

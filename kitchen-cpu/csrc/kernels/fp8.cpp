@@ -1,5 +1,6 @@
 // To fp8 and back, with one scale for the tensor.
 #include "kernels/kernels.h"
+#include "kernels/pieces.h"
 #include "kernels/small_float_rows.h"
 
 namespace kitchen::cpu::KITCHEN_ISA {
@@ -18,32 +19,20 @@ void with_fp8_type(DType dtype, const Body& body) {
 // order of the dense `out`. `rng` may be absent.
 template <class In, class Out, class Formula>
 void convert(const Tensor& x, const Tensor& rng, const Tensor& out, Formula formula) {
-  constexpr Index kPiece = 8192;
   constexpr Index kUnit = codes::kBytes;
-  if (out.numel() == 0) {
-    return;
-  }
-  Space<3> space(Axes::all(out, kRank).in_order_of(out), {&out, &x, &rng});
-  const auto inner = space.take_innermost();
-  const Index pieces = divide_up(inner.size, kPiece);
-  const Index piece_width = smaller(inner.size, kPiece);
-  const Cache policy =
-      cache_policy(out, bytes(x) + bytes(rng) + bytes(out), space.size == 1 ? 0 : inner.size);
-
-  parallel_for(space.size * pieces, piece_width, [&](Index begin, Index end) {
-    Rows<In> sources(x, inner.strides[1] / Index{sizeof(In)}, piece_width);
-    Rows<Byte> noises(rng, inner.strides[2], piece_width);
-    Cursor<3> row(space, begin / pieces);
+  const Pieces<3> pieces({&out, &x, &rng});
+  const Cache policy = pieces.cache(out, bytes(x) + bytes(rng) + bytes(out));
+  pieces.share(1, [&](auto for_each) {
+    Rows<In> sources = pieces.rows<In>(x, 1);
+    Rows<Byte> noises = pieces.rows<Byte>(rng, 2);
     const Formula local = formula;
     const Cache cache = policy;
-    Index start = begin % pieces * kPiece;
-    for (Index item = begin; item < end; ++item) {
-      const Index count = smaller(kPiece, inner.size - start);
-      Out* const target = reinterpret_cast<Out*>(out.data + row[0]) + start;
-      const In* const source = sources.read(row[1] + start * inner.strides[1], count);
-      const Byte* const noise = rng.present()
-                                    ? noises.read(row[2] + start * inner.strides[2], count)
-                                    : reinterpret_cast<const Byte*>(source);
+    for_each([&](const auto& piece) KITCHEN_LAMBDA {
+      const Index count = piece.count;
+      Out* const target = reinterpret_cast<Out*>(out.data + piece.offsets[0]);
+      const In* const source = sources.read(piece.offsets[1], count);
+      const Byte* const noise = rng.present() ? noises.read(piece.offsets[2], count)
+                                              : reinterpret_cast<const Byte*>(source);
       Index done = 0;
       for (; done + kUnit <= count; done += kUnit) {
         prefetch_ahead<kUnit>(source + done);
@@ -55,12 +44,7 @@ void convert(const Tensor& x, const Tensor& rng, const Tensor& out, Formula form
               Padded<Byte, kUnit>(noise + done, left).elements);
         std::memcpy(target + done, last, left * sizeof(Out));
       }
-      start += kPiece;
-      if (start >= inner.size) {
-        start = 0;
-        row.advance();
-      }
-    }
+    });
   });
 }
 

@@ -6,6 +6,7 @@
 #include "kernels/int8_rows.h"
 #include "kernels/kernels.h"
 #include "kernels/matrix.h"
+#include "kernels/pieces.h"
 
 namespace kitchen::cpu::KITCHEN_ISA {
 namespace {
@@ -13,74 +14,11 @@ namespace {
 // Quantizing takes about this many times as long as a copy.
 constexpr Index kCost = 2;
 
-// The rows of some tensors, cut into pieces that bound the scratch of strided ones.
-template <int N>
-class Pieces {
- public:
-  static constexpr Index kLongest = 8192;
-
-  // In logical order, or else as they lie in the first tensor's memory, joined where they can be.
-  Pieces(const Tensor* const (&tensors)[N], bool logical)
-      : space_(logical ? Axes::all(*tensors[0])
-                       : Axes::all(*tensors[0], kRank).in_order_of(*tensors[0]),
-               tensors) {
-    if (!logical) {
-      inner_ = space_.take_innermost();
-      return;
-    }
-    inner_.size = tensors[0]->width();
-    for (int n = 0; n < N; ++n) {
-      inner_.strides[n] = tensors[n]->step() * item_size(tensors[n]->dtype);
-    }
-  }
-
-  Index width() const { return smaller(inner_.size, kLongest); }
-  Index stride(int n) const { return inner_.strides[n]; }
-
-  template <class T>
-  Rows<T> rows(const Tensor& tensor, int n) const {
-    return Rows<T>(tensor, stride(n) / Index{sizeof(T)}, width());
-  }
-
-  struct Piece {
-    Index row, first, count;
-    Index offsets[N];
-  };
-
-  // Calls `work(for_each)` on each thread, where `for_each(body)` calls `body(piece)`.
-  template <class Work>
-  void share(Index cost, Work work) const {
-    const Index across = divide_up(inner_.size, kLongest);
-    parallel_for(space_.size * across, width() * cost, [&](Index begin, Index end) {
-      work([&](auto body) KITCHEN_LAMBDA {
-        Cursor<N> cursor(space_, begin / across);
-        Piece piece{begin / across, begin % across * kLongest, 0, {}};
-        for (Index item = begin; item < end; ++item) {
-          piece.count = smaller(kLongest, inner_.size - piece.first);
-          for (int n = 0; n < N; ++n) {
-            piece.offsets[n] = cursor[n] + piece.first * stride(n);
-          }
-          body(piece);
-          if ((piece.first += kLongest) >= inner_.size) {
-            piece.first = 0;
-            ++piece.row;
-            cursor.advance();
-          }
-        }
-      });
-    });
-  }
-
- private:
-  Space<N> space_;
-  typename Space<N>::Axis inner_;
-};
-
 template <class T>
 float largest_of(const Tensor& x) {
   std::atomic<unsigned> bits{0};
   if (x.numel() > 0) {
-    const Pieces<1> pieces({&x}, false);
+    const Pieces<1> pieces({&x});
     pieces.share(1, [&](auto for_each) {
       Rows<T> rows = pieces.rows<T>(x, 0);
       unsigned own = 0;
@@ -198,9 +136,9 @@ KITCHEN_KERNEL(quantize_int8_tensorwise) {
 
 KITCHEN_KERNEL(dequantize_int8_simple) {
   const auto& [codes, scales, out] = first<3>(call.tensors);
-  const Pieces<3> pieces({&out, &codes, &scales}, false);
+  const Pieces<3> pieces({&out, &codes, &scales});
   const Index scale_step = pieces.stride(2) / item_size(scales.dtype);
-  const Index moved = bytes(codes) + bytes(out);
+  const Cache cache = pieces.cache(out, bytes(codes) + bytes(out));
   pieces.share(1, [&](auto for_each) {
     Rows<std::int8_t> inputs = pieces.rows<std::int8_t>(codes, 1);
     Buffer<float> buffer(pieces.width());
@@ -209,7 +147,6 @@ KITCHEN_KERNEL(dequantize_int8_simple) {
       const std::int8_t* const values = inputs.read(from, piece.count);
       float* const target = reinterpret_cast<float*>(out.data + to);
       float* const factors = buffer.get();
-      const Cache cache = cache_policy(out, moved, to / Index{sizeof(float)});
       widen_row(factors, scales.data + at_scale, scales.dtype, scale_step,
                 scale_step ? piece.count : 1);
       const Vec shared = factors[0];
