@@ -164,8 +164,7 @@ class Worker {
 //   take_keys(sequence, head, block, count, steps) the first keys of a block; it returns a
 //                                                  Prefetcher for those of the next
 //   multiply(panel, keys, scores)                  stores a vector for each key, at its place in
-//   the
-//                                                  block, and perhaps for some of its neighbours
+//                                                  the block, and perhaps for some neighbours
 template <class Products>
 class ManyRows : Worker {
  public:

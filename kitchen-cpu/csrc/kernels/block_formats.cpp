@@ -15,7 +15,7 @@ using namespace codes;
 // bits are, with NaN above all.
 template <int Block, class T>
 KITCHEN_INLINE Register largest_magnitudes(const T* source) {
-  using Bits = std::conditional_t<sizeof(T) == 4, Ints, Shorts>;
+  using Bits = std::conditional_t<sizeof(T) == 4, Integers, Shorts>;
   constexpr int kWords = Block * sizeof(T) / 4;
   constexpr unsigned kSizes = sizeof(T) == 4 ? 0x7fffffff : 0x7fff7fff;
   Bits largest{};
@@ -25,12 +25,12 @@ KITCHEN_INLINE Register largest_magnitudes(const T* source) {
       return reinterpret_cast<const BFloat16*>(source + lane * Block) + 8 * step;
     });
     unrolled<4>([&](int i)
-                    KITCHEN_LAMBDA { largest = most(largest, Bits(Words(words[i]) & kSizes)); });
+                    KITCHEN_LAMBDA { largest = most(largest, Bits(Unsigned(words[i]) & kSizes)); });
   });
   if constexpr (sizeof(T) == 4) {
     return Register(largest);
   } else {
-    const Vec both = widen_halves<T>(Halves(most(largest, Shorts(Words(largest) >> 16))));
+    const Vec both = widen_halves<T>(Halves(most(largest, Shorts(Unsigned(largest) >> 16))));
     return simd::unzip(both.low, both.high).low;
   }
 }
@@ -72,21 +72,22 @@ struct ToNvfp4 : Nvfp4 {
 
 struct ToMxfp8 : Mxfp8 {
   KITCHEN_INLINE void scales(const Floats& largest, Byte* stored, float* inverses) const {
-    Ints exponents[4];
+    Integers exponents[4];
     unrolled<4>([&](int i) KITCHEN_LAMBDA {
-      const Ints bits = Ints(largest[i]);
-      const Ints zero = bits == 0, nan = bits >= 0x7f800000;
-      const Ints exponent = most(Ints((Words(bits) + 0x1fffff) >> 23) - 8, Ints{} + 1);
+      const Integers bits = Integers(largest[i]);
+      const Integers zero = bits == 0, nan = bits >= 0x7f800000;
+      const Integers exponent =
+          most(Integers((Unsigned(bits) + 0x1fffff) >> 23) - 8, Integers{} + 1);
       simd::keep(inverses + i * kLanes,
-                 Register((Ints(Words(254 - exponent) << 23) & ~zero) | nan));
-      exponents[i] = Ints(Words((exponent & ~zero) | nan) << 24) >> 24;
+                 Register((Integers(Unsigned(254 - exponent) << 23) & ~zero) | nan));
+      exponents[i] = Integers(Unsigned((exponent & ~zero) | nan) << 24) >> 24;
     });
     codes::write(stored, to_bytes(exponents), Cache::kKeep);
   }
 
   // In a block of zeros, -0 too gets the code 0.
   static KITCHEN_INLINE Register ratio(Register x, Register inverse) {
-    return Register(Ints(simd::multiply(x, inverse)) & ~(Ints(inverse) == 0));
+    return Register(Integers(simd::multiply(x, inverse)) & ~(Integers(inverse) == 0));
   }
 
   KITCHEN_INLINE void write(Byte* target, const Floats& ratios) const {

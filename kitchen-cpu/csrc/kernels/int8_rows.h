@@ -11,16 +11,16 @@ namespace kitchen::cpu::KITCHEN_ISA {
 class LargestMagnitude {
  public:
   KITCHEN_INLINE void add(Vec x) {
-    bits_ = kGreater(bits_, kGreater(simd::Integers(simd::magnitude(x.low)),
-                                     simd::Integers(simd::magnitude(x.high))));
+    bits_ = simd::most(bits_, simd::most(simd::Integers(simd::magnitude(x.low)),
+                                         simd::Integers(simd::magnitude(x.high))));
   }
 
-  KITCHEN_INLINE float result() const { return from_bits(simd::joined(bits_, kGreater)); }
+  KITCHEN_INLINE float result() const {
+    return from_bits(
+        simd::joined(bits_, [](auto a, auto b) KITCHEN_LAMBDA { return simd::most(a, b); }));
+  }
 
  private:
-  static constexpr auto kGreater = [](simd::Integers a, simd::Integers b)
-                                       KITCHEN_LAMBDA { return a > b ? a : b; };
-
   simd::Integers bits_{};
 };
 

@@ -44,22 +44,22 @@ class Columns {
     });
   }
 
-  KITCHEN_INLINE codes::Words word(Index offset) const {
+  KITCHEN_INLINE simd::Unsigned word(Index offset) const {
     unsigned words[simd::kLanes];
     for (int lane = 0; lane < simd::kLanes; ++lane) {
-      words[lane] = codes::read<unsigned>(rows_[lane] + offset);
+      words[lane] = simd::load_as<unsigned>(rows_[lane] + offset);
     }
-    return codes::read<codes::Words>(words);
+    return simd::load_as<simd::Unsigned>(words);
   }
 
   // The scales of four blocks, of which the first is a multiple of 4. In a tile, each 16 bytes hold
   // those of four rows that lie 32 apart.
-  KITCHEN_INLINE codes::Words scales(Index block) const {
+  KITCHEN_INLINE simd::Unsigned scales(Index block) const {
     simd::Register quarters[4];
     simd::transpose(quarters, [tile = scales_ + block * kScaleTileRows](int lane) KITCHEN_LAMBDA {
       return reinterpret_cast<const BFloat16*>(tile + 16 * lane);
     });
-    return codes::Words(quarters[quarter_]);
+    return simd::Unsigned(quarters[quarter_]);
   }
 
   const Index blocks;
@@ -159,7 +159,7 @@ class ScaledMm {
     unsigned scales = 0;
     const Byte* tile = a_.scales_at(row, 0);
     for (Index block = 0; block < a_.blocks; block += kScaleTileBlocks, tile += kScaleTileBytes) {
-      scales |= codes::read<unsigned>(tile);
+      scales |= simd::load_as<unsigned>(tile);
     }
     return scales == 0;
   }
@@ -190,14 +190,14 @@ class ScaledMm {
   [[gnu::noinline]] bool multiply_few_rows(const Left* left, Index first, Index count,
                                            float* sums) const {
     Buffer<Byte> spare(simd::kLanes * b_.codes.width());
-    codes::Ints not_finite{};
+    simd::Integers not_finite{};
     for (Index column = 0; column < count; column += simd::kLanes) {
       simd::Register totals[Rows] = {};
       Product::add_leaves(totals, left, Columns(b_, first + column, 0, b_.blocks, spare),
                           Lookahead(b_, first + column));
       unrolled<Rows>([&](int row) KITCHEN_LAMBDA {
         simd::keep(sums + row * kPitch + column, totals[row]);
-        not_finite |= (codes::Ints(totals[row]) & 0x7f800000) == 0x7f800000;
+        not_finite |= (simd::Integers(totals[row]) & 0x7f800000) == 0x7f800000;
       });
     }
     return !codes::any(not_finite);

@@ -27,7 +27,7 @@ struct Scales {
     const unsigned present = count < kScaleTileBlocks ? ~(~0u << 8 * count) : ~0u;
     Bytes largest{};
     unrolled<Leaves>([&](int side) KITCHEN_LAMBDA {
-      raises[side] = Words(Bytes(columns.scales(block + side * kLeafBlocks)) - kBias) & present;
+      raises[side] = Unsigned(Bytes(columns.scales(block + side * kLeafBlocks)) - kBias) & present;
       largest = most(largest, Bytes(raises[side]));
     });
     usual = Bytes(largest <= kMostRaise);
@@ -37,8 +37,8 @@ struct Scales {
     unrolled<Leaves>([&](int side) KITCHEN_LAMBDA { raises[side] >>= 8; });
   }
 
-  Words raises[Leaves];  // The low byte is that of the current block.
-  Bytes usual;           // It has a zero if an element could leave the normal numbers.
+  Unsigned raises[Leaves];  // The low byte is that of the current block.
+  Bytes usual;              // It has a zero if an element could leave the normal numbers.
 };
 
 // Calls `body(side, i, x)` for one step of each of some leaves, with i ascending. The first leaf's
@@ -55,7 +55,7 @@ KITCHEN_INLINE void decode_any_step(const Columns& columns, Index offset,
   for (int word = 0; word < 4; ++word) {
     unrolled<4 * Leaves>([&](int turn) KITCHEN_LAMBDA {
       const int side = turn % Leaves, byte = turn / Leaves;
-      const Register element = widen_top_byte(Words(words[side][word]) << (24 - 8 * byte));
+      const Register element = widen_top_byte(Unsigned(words[side][word]) << (24 - 8 * byte));
       body(side, 4 * word + byte, simd::multiply(element, factors[side]));
     });
   }
@@ -75,12 +75,12 @@ KITCHEN_INLINE void decode_step(const Columns& columns, Index offset, const Scal
       lowest = least(lowest, Bytes(codes + codes + 2));
     });
   });
-  if (any(Ints(lowest <= 16))) [[unlikely]] {
+  if (any(Integers(lowest <= 16))) [[unlikely]] {
     return decode_any_step(columns, offset, scales, body);
   }
   unrolled<4 * Leaves>([&](int turn) KITCHEN_LAMBDA {
     const int side = turn % Leaves, word = turn / Leaves;
-    const Words raise = (scales.raises[side] & 0xff) << 7;
+    const Unsigned raise = (scales.raises[side] & 0xff) << 7;
     const auto upper_bytes = [both = Halves(raise | raise << 16)](Halves codes) KITCHEN_LAMBDA {
       return Register((Halves(Shorts(codes) >> 4) & 0x87f0) + both);
     };

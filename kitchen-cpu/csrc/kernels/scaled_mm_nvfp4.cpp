@@ -20,7 +20,8 @@ struct Block {
   Block() = default;
 
   // From the two words of its codes.
-  KITCHEN_INLINE Block(const signed char (&table)[16], Words first, Words second, Register scale)
+  KITCHEN_INLINE Block(const signed char (&table)[16], Unsigned first, Unsigned second,
+                       Register scale)
       : elements{look_up(table, Bytes(first >> 4 & 0x0f0f0f0f)),
                  look_up(table, Bytes(first & 0x0f0f0f0f)),
                  look_up(table, Bytes(second >> 4 & 0x0f0f0f0f)),
@@ -35,12 +36,13 @@ struct Block {
 template <class Ahead, class Body>
 KITCHEN_INLINE void for_each_block(const Columns& columns, Index first, Index count, Ahead& ahead,
                                    Body body) {
-  const auto block = [](auto first, auto second, Words scales, int place) KITCHEN_LAMBDA {
-    return Block(kRaised, Words(first), Words(second), widen_top_byte(scales << (24 - 8 * place)));
+  const auto block = [](auto first, auto second, Unsigned scales, int place) KITCHEN_LAMBDA {
+    return Block(kRaised, Unsigned(first), Unsigned(second),
+                 widen_top_byte(scales << (24 - 8 * place)));
   };
   Index index = 0;
   for (; index + kScaleTileBlocks <= count; index += kScaleTileBlocks) {
-    const Words scales = columns.scales(first + index);
+    const Unsigned scales = columns.scales(first + index);
     ahead.scales();
     unrolled<2>([&](int pair) KITCHEN_LAMBDA {
       Register words[4];
@@ -52,7 +54,7 @@ KITCHEN_INLINE void for_each_block(const Columns& columns, Index first, Index co
   }
   for (int place = 0; index + place < count; ++place) {
     const Index offset = (first + index + place) * Nvfp4::kBlockBytes;
-    const Words scales = columns.scales(first + index);
+    const Unsigned scales = columns.scales(first + index);
     body(index + place, block(columns.word(offset), columns.word(offset + 4), scales, place));
   }
 }
@@ -77,13 +79,13 @@ struct Nvfp4Product {
       keep(left.scales + index, widen_fp8<Float8E4M3>(scales.bytes + index) * 0.25f);
     }
     const auto decode = [&](const Byte* from, Index index) KITCHEN_LAMBDA {
-      const simd::Pair words = simd::unzip(read<Register>(from), read<Register>(from + kBytes));
-      const Block block(kDoubled, Words(words.low), Words(words.high),
-                        read<Register>(left.scales + index));
+      const simd::Pair words =
+          simd::unzip(load_as<Register>(from), load_as<Register>(from + kBytes));
+      const Block block(kDoubled, Unsigned(words.low), Unsigned(words.high),
+                        load_as<Register>(left.scales + index));
       const Bytes raise = Bytes{} + kRaise;
-      const Ints excess = dot({raise, raise, raise, raise}, block.elements);
-      simd::keep(left.corrections + index,
-                 simd::multiply(__builtin_convertvector(-excess, Register), block.scale));
+      const Integers excess = dot({raise, raise, raise, raise}, block.elements);
+      simd::keep(left.corrections + index, simd::multiply(simd::to_floats(-excess), block.scale));
       unrolled<4>([&](int part) KITCHEN_LAMBDA {
         std::memcpy(left.elements[part] + index, &block.elements[part], kBytes);
       });
@@ -109,12 +111,12 @@ struct Nvfp4Product {
                                        const Block& block) {
     unrolled<Rows>([&](int row) KITCHEN_LAMBDA {
       const auto part = [&](int part) KITCHEN_LAMBDA {
-        return Bytes(Words{} + left[row].elements[part][index]);
+        return Bytes(Unsigned{} + left[row].elements[part][index]);
       };
-      const Ints raised = dot(block.elements, {part(0), part(1), part(2), part(3)});
-      const Register term = simd::fused(__builtin_convertvector(raised, Register),
-                                        simd::splat(left[row].scales[index]),
-                                        simd::splat(left[row].corrections[index]));
+      const Integers raised = dot(block.elements, {part(0), part(1), part(2), part(3)});
+      const Register term =
+          simd::fused(simd::to_floats(raised), simd::splat(left[row].scales[index]),
+                      simd::splat(left[row].corrections[index]));
       simd::accumulate(sums[row], term, block.scale);
     });
   }
@@ -128,7 +130,7 @@ struct Nvfp4Product {
         add_block(leaf, left, index, right.halves[half][index]);
       }
       unrolled<Rows>([&](int row) KITCHEN_LAMBDA {
-        simd::keep(sums + row * Pitch, simd::add(read<Register>(sums + row * Pitch), leaf[row]));
+        simd::keep(sums + row * Pitch, simd::add(load_as<Register>(sums + row * Pitch), leaf[row]));
       });
     }
   }

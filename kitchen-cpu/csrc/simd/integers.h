@@ -22,6 +22,16 @@ KITCHEN_INLINE void keep_as(void* target, V bits) {
   std::memcpy(target, &bits, sizeof bits);
 }
 
+template <class V>
+KITCHEN_INLINE V least(V a, V b) {
+  return a < b ? a : b;
+}
+
+template <class V>
+KITCHEN_INLINE V most(V a, V b) {
+  return a > b ? a : b;
+}
+
 // The register whose lane i is `lane(i)`.
 template <class V, class Lane>
 KITCHEN_INLINE V from_lanes(Lane lane) {

@@ -29,14 +29,14 @@ KITCHEN_INLINE void load_floats(Floats& x, const T* source) {
 // One code to a byte. `code_of(i, size, power)` gives those of register i without their signs.
 template <class T, class CodeOf>
 KITCHEN_INLINE Bytes encode(const Floats& x, CodeOf code_of) {
-  const Ints bits[4] = {Ints(x[0]), Ints(x[1]), Ints(x[2]), Ints(x[3])};
-  const Words signs = Words(to_bytes(bits)) & 0x80808080;
-  Ints codes[4], largest{};
+  const Integers bits[4] = {Integers(x[0]), Integers(x[1]), Integers(x[2]), Integers(x[3])};
+  const Unsigned signs = Unsigned(to_bytes(bits)) & 0x80808080;
+  Integers codes[4], largest{};
   unrolled<4>([&](auto i) KITCHEN_LAMBDA {
-    const Ints magnitude = bits[i] & 0x7fffffff;
-    const Ints size = least(magnitude, Ints{} + int{T::kLargestBits});
-    const Ints power = most(size & 0x7f800000, Ints{} + int{T::kLeastNormalBits});
-    codes[i] = Ints(code_of(i, Register(size), Words(power)));
+    const Integers magnitude = bits[i] & 0x7fffffff;
+    const Integers size = least(magnitude, Integers{} + int{T::kLargestBits});
+    const Integers power = most(size & 0x7f800000, Integers{} + int{T::kLeastNormalBits});
+    codes[i] = Integers(code_of(i, Register(size), Unsigned(power)));
     largest = i == 0 ? magnitude : most(largest, magnitude);
   });
   const Bytes result = to_bytes(codes) | Bytes(signs >> (8 - T::kWidth));
@@ -53,18 +53,19 @@ KITCHEN_INLINE Bytes saturate(const Floats& x) {
   constexpr int kShift = 23 - T::kFractionBits;
   constexpr unsigned kRaise = unsigned{kShift} << 23;
   constexpr unsigned kStart = -((T::kLeastNormalBits + kRaise) >> kShift) & 0xff;
-  return encode<T>(x, [](int, Register size, Words power) KITCHEN_LAMBDA {
-    const Words sum = Words(simd::add(size, Register(power + (kRaise + kStart))));
+  return encode<T>(x, [](int, Register size, Unsigned power) KITCHEN_LAMBDA {
+    const Unsigned sum = Unsigned(simd::add(size, Register(power + (kRaise + kStart))));
     return (sum + (sum >> kShift)) & 0xff;
   });
 }
 
 template <class T>
 KITCHEN_INLINE Bytes round_stochastically(const Floats& x, const Byte* noise) {
-  return encode<T>(x, [=](int i, Register size, Words power) KITCHEN_LAMBDA {
+  return encode<T>(x, [=](int i, Register size, Unsigned power) KITCHEN_LAMBDA {
     const Register per_step = Register(((254u + T::kFractionBits + 8) << 23) - power);
-    const Words fine = Words(__builtin_convertvector(simd::multiply(size, per_step), Ints));
-    const Words below = (power - T::kLeastNormalBits) >> (23 - T::kFractionBits);
+    const Unsigned fine =
+        Unsigned(__builtin_convertvector(simd::multiply(size, per_step), Integers));
+    const Unsigned below = (power - T::kLeastNormalBits) >> (23 - T::kFractionBits);
     return below + ((fine + zero_extend(noise + i * kLanes)) >> 8);
   });
 }
@@ -91,24 +92,24 @@ KITCHEN_INLINE Vec widen_fp8(const Byte* source) {
 }
 
 KITCHEN_INLINE Vec widen_fp4(const Byte* source, bool hi_first) {
-  const Words pairs = zero_extend(source);
-  const Words on_top = hi_first ? pairs << 8 | pairs << 28 : pairs << 12 | pairs << 24;
+  const Unsigned pairs = zero_extend(source);
+  const Unsigned on_top = hi_first ? pairs << 8 | pairs << 28 : pairs << 12 | pairs << 24;
   return widen_halves(Halves(Shorts(on_top) >> 3) & 0x8e00) * 0x1p14f;
 }
 
 // The E4M3 code in the top byte of each lane.
-KITCHEN_INLINE Register widen_top_byte(Words word) {
-  const Words code = word >> 4 & 0x07f00000;
+KITCHEN_INLINE Register widen_top_byte(Unsigned word) {
+  const Unsigned code = word >> 4 & 0x07f00000;
   const Register normal = Register(code + (120u << 23));
   // This takes the leading one from a subnormal, and only makes any other number larger.
   const Register subnormal = simd::add(normal, simd::subtract(normal, simd::splat(0x1p-6f)));
-  const Ints size = least(Ints(normal), Ints(subnormal)) | (code == 0x07f00000);
-  return Register(Words(size) | (word & 0x80000000));
+  const Integers size = least(Integers(normal), Integers(subnormal)) | (code == 0x07f00000);
+  return Register(Unsigned(size) | (word & 0x80000000));
 }
 
 // The E8M0 code that each lane holds.
-KITCHEN_INLINE Register widen_exponents(Words exponents) {
-  return Register(exponents << 23 | Words(exponents == 255));
+KITCHEN_INLINE Register widen_exponents(Unsigned exponents) {
+  return Register(exponents << 23 | Unsigned(exponents == 255));
 }
 
 }  // namespace kitchen::cpu::KITCHEN_ISA::codes
