@@ -1,5 +1,6 @@
 """int8 and ConvRot's 4 bits beside the released comfy-kitchen, and at their edges."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -143,12 +144,33 @@ def test_seeded_rounding_is_unbiased_and_unrelated_across_rows_columns_and_seeds
     assert torch.equal(quant.quantize_int8_tensorwise(whole, 1.0, 3)[0], whole.to(torch.int8))
 
 
+@pytest.mark.parametrize("kind", [np.uint8, np.int32, np.int64])
+@pytest.mark.parametrize("name", ["int8_rowwise", "int8_tensorwise", "convrot_w4a4_weight"])
+def test_a_seed_may_be_any_integer(name, kind):
+    function, x = getattr(quant, f"quantize_{name}"), random(2, 256)
+    found = function(x, stochastic_rounding=kind(5))[0]
+    assert torch.equal(found, function(x, stochastic_rounding=5)[0])
+    assert not torch.equal(found, function(x)[0])
+
+
 def test_a_gradient_is_refused():
     weight = quant.dynamic_quant(random(5, 4))
     with torch.enable_grad():
         result = quant.int8_linear(random(2, 4).requires_grad_(), *weight)
         with pytest.raises(NotImplementedError, match="no backward pass for int8_linear"):
             result.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:Error detected in")
+@pytest.mark.parametrize("either_backend", ["default"], indirect=True)
+def test_compiling_asks_for_the_backward_pass_unless_gradients_are_off():
+    x, weight = random(2, 4).requires_grad_(), quant.dynamic_quant(random(5, 4))
+    torch.compiler.reset()
+    compiled = torch.compile(quant.int8_linear, fullgraph=True, backend="aot_eager")
+    with torch.enable_grad(), pytest.raises(RuntimeError, match="no backward pass for int8_linear"):
+        compiled(x, *weight)
+    with torch.no_grad():
+        assert torch.equal(compiled(x, *weight), quant.int8_linear(x, *weight))
 
 
 @pytest.mark.parametrize("either_backend", ["default"], indirect=True)

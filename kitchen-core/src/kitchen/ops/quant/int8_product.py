@@ -292,6 +292,8 @@ def int8_linear(
             `input_act_weight` and `input_act_eps`.
         residual, residual_scale: The result y becomes `residual + y * residual_scale`.
     """
+    if convrot and convrot_groupsize is None:  # To the op, that means no rotation.
+        raise TypeError("`convrot_groupsize` must be an integer, but is None")
     return int8_linear_op.call(
         x,
         weight,

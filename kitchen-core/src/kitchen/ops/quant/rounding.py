@@ -14,9 +14,11 @@ _WORD = 2**32 - 1
 def folded_seed(stochastic_rounding: int | None) -> int:
     """Return the `seed` of an op: 0 for rounding to nearest, or else a number of 32 bits."""
     seed = stochastic_rounding
-    if not isinstance(seed, numbers.Integral | torch.SymInt | None):
-        came = type(seed).__name__
-        raise TypeError(f"`stochastic_rounding` must be an integer or None, but is {came}")
+    if not isinstance(seed, int | torch.SymInt | None):
+        if not isinstance(seed, numbers.Integral):
+            came = type(seed).__name__
+            raise TypeError(f"`stochastic_rounding` must be an integer or None, but is {came}")
+        seed = int(seed)  # NumPy's narrow integers would overflow.
     return 0 if seed is None or seed <= 0 else (seed - 1) % _WORD + 1
 
 

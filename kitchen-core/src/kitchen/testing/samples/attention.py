@@ -16,6 +16,7 @@ from kitchen.testing.sample import Axis, Channels, Input, Invalid, Packed, Sampl
 from kitchen.testing.samples import attention_equivalents, digests_of
 from kitchen.testing.samples.attention_accuracy import ACCURACY, unused
 from kitchen.testing.samples.product import HALVES
+from kitchen.testing.samples.refusals import refuser
 from kitchen.testing.suite import Samples
 
 _Size = int | Axis
@@ -63,15 +64,6 @@ def _samples(
         unused=unused,
         idle="q",
     )
-
-
-def refuser(function: Callable[..., Any], **valid: Any) -> Callable[..., Invalid]:
-    def refused(
-        name: str, error: type[Exception], message: str, *, reads_data: bool = False, **changes: Any
-    ) -> Invalid:
-        return Invalid(name, function, {**valid, **changes}, error, message, reads_data=reads_data)
-
-    return refused
 
 
 def invalid_options(refused: Callable[..., Invalid]) -> list[Invalid]:

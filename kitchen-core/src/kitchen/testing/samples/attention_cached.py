@@ -18,11 +18,11 @@ from kitchen.testing.samples.attention import (
     invalid_options,
     offsets_of,
     parted,
-    refuser,
 )
 from kitchen.testing.samples.attention_accuracy import ACCURACY, unused
 from kitchen.testing.samples.cache import HEAD_MAJOR
 from kitchen.testing.samples.product import HALVES
+from kitchen.testing.samples.refusals import refuser
 from kitchen.testing.suite import Samples
 
 _INT32, _INT64 = torch.int32, torch.int64

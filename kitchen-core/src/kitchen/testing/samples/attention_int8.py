@@ -17,7 +17,8 @@ from kitchen.ops.quant.rounding import int8_rows
 from kitchen.testing.accuracy import Accuracy, Arguments, Terms, finite
 from kitchen.testing.sample import Axis, Channels, Equivalent, Input, Invalid, Sample, Tokens
 from kitchen.testing.samples import attention_accuracy, digests_of
-from kitchen.testing.samples.attention import parted, refuser
+from kitchen.testing.samples.attention import parted
+from kitchen.testing.samples.refusals import refuser
 from kitchen.testing.suite import Samples
 
 # The relative error of a value on its way to a code: a few roundings, or a sum in any order.

@@ -12,7 +12,7 @@ import kitchen
 from kitchen.testing.accuracy import Accuracy, Arguments, Marks
 from kitchen.testing.sample import Axis, Channels, Input, Invalid, Packed, Sample, Tokens
 from kitchen.testing.samples import digests_of
-from kitchen.testing.samples.attention import refuser
+from kitchen.testing.samples.refusals import refuser
 from kitchen.testing.suite import Samples
 
 HEAD_MAJOR = (0, 2, 1, 3)

@@ -10,7 +10,8 @@ from kitchen import quant
 from kitchen.testing.accuracy import Accuracy
 from kitchen.testing.sample import Channels, Input, Sample, Tokens
 from kitchen.testing.samples import digests_of
-from kitchen.testing.samples.int8 import BF16, FP32, INTEGERS, codes, refuser, scales
+from kitchen.testing.samples.int8 import BF16, FP32, INTEGERS, codes, scales
+from kitchen.testing.samples.refusals import refuser
 from kitchen.testing.suite import Samples
 
 _ROWS, _WIDTH = Tokens("rows", 3), Channels("width", 128, multiple=64)

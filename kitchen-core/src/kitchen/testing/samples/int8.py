@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from kitchen.ops.quant.rounding import noise
 from kitchen.testing.accuracy import Accuracy, Arguments, Sizes, Terms
 from kitchen.testing.sample import Channels, Input, Invalid, Sample, Tokens
 from kitchen.testing.samples import digests_of
+from kitchen.testing.samples.refusals import refuser
 from kitchen.testing.suite import Samples
 
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -33,15 +33,6 @@ def codes(*shape: Any, **options: Any) -> Input:
 
 def scales(*shape: Any, dtype: torch.dtype | None = FP32) -> Input:
     return Input(shape, dtype, mean=0.01, spread=0.002)
-
-
-def refuser(function: Callable[..., Any], **valid: Any) -> Callable[..., Invalid]:
-    def refused(
-        name: str, error: type[Exception], message: str, *, reads_data: bool = False, **changes: Any
-    ) -> Invalid:
-        return Invalid(name, function, {**valid, **changes}, error, message, reads_data=reads_data)
-
-    return refused
 
 
 def near_a_tie(ratios: Tensor, distance: Tensor | float) -> Tensor:

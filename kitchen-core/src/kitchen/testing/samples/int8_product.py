@@ -18,7 +18,8 @@ from kitchen.ops.quant.rounding import largest
 from kitchen.testing.accuracy import Accuracy, Arguments, Terms
 from kitchen.testing.sample import Axis, Channels, Equivalent, Input, Invalid, Sample, Tokens
 from kitchen.testing.samples import digests_of
-from kitchen.testing.samples.int8 import BF16, FP32, INTEGERS, codes, near_a_tie, refuser, scales
+from kitchen.testing.samples.int8 import BF16, FP32, INTEGERS, codes, near_a_tie, scales
+from kitchen.testing.samples.refusals import refuser
 from kitchen.testing.suite import Samples
 
 _Size = int | Axis
@@ -236,6 +237,7 @@ def _invalid_linear() -> list[Invalid]:
         refused("gated", ValueError, "must be [N, 4] to fit half of", input_act="swiglu"),
         refused("norm", ValueError, "`input_act_weight` is None, but", input_act="rms_norm"),
         refused("group", ValueError, "is 256, but must divide 8", convrot=True),
+        refused("no_group", TypeError, "must be an integer", convrot=True, convrot_groupsize=None),
         refused("residual_alone", ValueError, "`residual_scale` is None", residual=Input((2, 5))),
         refused("residual", ValueError, "broadcast to [2, 5]", residual=Input((2, 8)), **scaled),
     ]
