@@ -13,8 +13,9 @@ from kitchen_cpu import _native, dot_units, kernels, untested
     [
         ("generic", (), set()),
         ("avx2", (), set()),
-        ("avx2", ("AVX-VNNI",), {"int8_linear"}),
-        ("avx512", (), {"int8_linear", "dynamic_quant", "scaled_mm_nvfp4"}),
+        ("avx2", ("AVX-VNNI",), set()),
+        ("avx512", ("AVX-512 VNNI",), set()),
+        ("avx512", ("AVX-512 VNNI", "AMX"), {"int8_linear"}),
         ("neon", (), {"int8_linear", "dynamic_quant", "scaled_mm_nvfp4", "linear"}),
     ],
 )

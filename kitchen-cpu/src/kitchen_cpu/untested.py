@@ -11,15 +11,10 @@ import torch
 from kitchen.backend import Kernel, digest_of_files
 from kitchen_cpu import _native, dot_units
 
-_WITH_DOT_UNIT = ("int8_product", "int8_attention")
-_QUANTIZED = (*_WITH_DOT_UNIT, "quant", "block_product")
-
 
 def _only_emulated(family: str, instruction_set: str) -> bool:
-    if instruction_set == "avx512":
-        return family in _QUANTIZED
-    if instruction_set == "avx2":
-        return family in _WITH_DOT_UNIT and bool(dot_units.present(instruction_set))
+    if family == "int8_product" and "AMX" in dot_units.present(instruction_set):
+        return True
     return instruction_set == "neon"
 
 
