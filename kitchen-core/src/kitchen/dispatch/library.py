@@ -121,7 +121,7 @@ def _refuse_derivatives(op: Op, arguments: tuple[Any, ...]) -> None:
             if value is not None and value.requires_grad:
                 raise RuntimeError(
                     f"`{parameter.name}` needs a gradient, but an in-place op is inference-only:"
-                    " call the form without the trailing underscore, or use torch.no_grad()"
+                    " use torch.no_grad(), or a form without the trailing underscore if it has one"
                 )
     if forward_ad._current_level >= 0:
         for parameter, value in zip(op.signature.tensors, arguments, strict=False):
