@@ -161,16 +161,26 @@ def test_a_gradient_is_refused():
             result.sum().backward()
 
 
-@pytest.mark.filterwarnings("ignore:Error detected in")
 @pytest.mark.parametrize("either_backend", ["default"], indirect=True)
-def test_compiling_asks_for_the_backward_pass_unless_gradients_are_off():
-    x, weight = random(2, 4).requires_grad_(), quant.dynamic_quant(random(5, 4))
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_compiled_code_refuses_a_gradient_only_when_its_backward_pass_runs(compiler):
+    weight, bias = quant.dynamic_quant(random(5, 4)), random(5).requires_grad_()
+
+    def layers(x):
+        """The codes have no gradient, and that of a rounding is a constant."""
+        return quant.dynamic_quant(x)[1] + quant.int8_linear(x, *weight, bias).round()
+
     torch.compiler.reset()
-    compiled = torch.compile(quant.int8_linear, fullgraph=True, backend="aot_eager")
-    with torch.enable_grad(), pytest.raises(RuntimeError, match="no backward pass for int8_linear"):
-        compiled(x, *weight)
-    with torch.no_grad():
-        assert torch.equal(compiled(x, *weight), quant.int8_linear(x, *weight))
+    compiled = torch.compile(layers, fullgraph=True, dynamic=True, backend=compiler)
+    for rows in (2, 3):
+        x = random(rows, 4).requires_grad_()
+        with torch.enable_grad():
+            result = compiled(x)
+            assert torch.equal(result, layers(x))
+            with pytest.raises(NotImplementedError, match="Kitchen has no backward pass for"):
+                result.sum().backward()
 
 
 @pytest.mark.parametrize("either_backend", ["default"], indirect=True)

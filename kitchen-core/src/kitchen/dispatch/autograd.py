@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kitchen.dispatch import modes
+from kitchen.dispatch import modes, refusal
 from kitchen.dispatch.meta import TensorMeta
 
 if TYPE_CHECKING:
@@ -72,12 +72,7 @@ def _node_functions(op: Op) -> tuple[Callable[..., None], Callable[..., Any]]:
     recipes: dict[tuple[bool, ...], _Recipe] = {}
 
     if rule is None:
-
-        def refuse(ctx: Any, *grads: Tensor | None) -> None:
-            what = "second derivative" if op.name.endswith("_backward") else "backward pass"
-            raise NotImplementedError(f"Kitchen has no {what} for {op.name}")
-
-        return lambda *unused: None, refuse
+        return refusal.node_functions(op.name)
 
     def make_recipe(needs: tuple[bool, ...]) -> _Recipe:
         wanted = frozenset(name for name, needed in zip(names, needs, strict=False) if needed)
