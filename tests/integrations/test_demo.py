@@ -12,7 +12,7 @@ import pytest
 
 from integrations.conftest import LLAMA_CALLS
 from kitchen.cli import main
-from kitchen.integrations import demo
+from kitchen.integrations import demo, loading
 from kitchen.testing import benchmark
 
 QUICK = ["demo", "--tokens", "3", "--no-bench"]
@@ -60,7 +60,7 @@ def test_without_a_network_a_small_model_stands_in(capsys, monkeypatch):
 
 def test_a_hub_that_never_answers_is_given_up_on(no_hub, monkeypatch):
     no_hub.listen()
-    monkeypatch.setattr(demo, "_HUB_SECONDS", 0.2)
+    monkeypatch.setattr(loading, "_HUB_SECONDS", 0.2)
     start = time.monotonic()
     with pytest.raises(demo.HubUnreachableError, match="Timeout"):
         demo.load(demo.DEFAULT_MODEL)

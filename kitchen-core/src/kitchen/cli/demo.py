@@ -9,10 +9,10 @@ from rich.text import Text
 from kitchen.cli import options
 from kitchen.cli.bench import print_report
 from kitchen.cli.list import plugin_table
-from kitchen.cli.output import UsageError, console, new_table, print_json, progress
+from kitchen.cli.output import UsageError, console, new_table, print_json, printable, progress
 from kitchen.dispatch.registry import backends
 from kitchen.dispatch.selection import NoKernelError
-from kitchen.integrations import demo
+from kitchen.integrations import demo, loading
 from kitchen.testing import benchmark
 
 __all__ = ["HELP", "add_arguments", "run"]
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("--prompt is empty, but must hold some text")
     try:
         return _run(arguments)
-    except (demo.DemoError, NoKernelError) as error:
+    except (demo.DemoError, loading.LoadingError, NoKernelError) as error:
         raise UsageError(str(error)) from None
 
 
@@ -86,7 +86,7 @@ def _load(name: str) -> tuple[demo.Chat, str | None]:
     stderr.print(f"\nLoading {name}", style="dim")
     try:
         return demo.load(name), None
-    except demo.HubUnreachableError as error:
+    except loading.HubUnreachableError as error:
         notice = f"{error}. A small model with random weights stands in, so its answer is noise."
         stderr.print(notice, style="yellow")
         return demo.small_random_chat(), notice
@@ -99,8 +99,8 @@ def _heading(text: str) -> None:
 def _print_answer(chat: demo.Chat, prompt: str, answer: demo.Answer) -> None:
     out = console()
     _heading(f"Model: {chat.name}, in {str(chat.model.dtype).removeprefix('torch.')}")
-    out.print(Text(f"> {_printable(prompt)}", "cyan"))
-    out.print(_printable(answer.text.strip()))
+    out.print(Text(f"> {printable(prompt)}", "cyan"))
+    out.print(printable(answer.text.strip()))
     if answer.refusal:
         _heading("kitchen.patch(model), since portable mode was refused")
         out.print(Text(answer.refusal, "yellow"))
@@ -122,8 +122,3 @@ def _print_agreement(forms: dict[str, demo.Agreement]) -> None:
         differing, largest = f"{run.differing} of {run.tokens}", f"{run.largest_difference:.2g}"
         table.add_row(form, differing, largest, f"{run.decode:.1f}", f"{run.prefill:.0f}")
     console().print(table)
-
-
-def _printable(text: str) -> str:
-    """A model may write anything, and a terminal would obey its control characters."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
-__all__ = ["UsageError", "console", "new_table", "print_json", "progress", "unknown"]
+__all__ = ["UsageError", "console", "new_table", "print_json", "printable", "progress", "unknown"]
 
 FORMAT_VERSION = 1
 # A pipe has no width. Rich would assume 80 columns and fold the tables.
@@ -60,6 +60,11 @@ def new_table(*columns: str | Column, title: str | None = None) -> Table:
     for column in table.columns:
         column.overflow = "fold"
     return table
+
+
+def printable(text: str) -> str:
+    """A model or a file may hold anything, and a terminal would obey its control characters."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
 
 def print_json(data: Mapping[str, Any]) -> None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
 import itertools
-import os
 import statistics
 import time
 from collections import Counter
@@ -18,6 +16,8 @@ from torch import Tensor
 from kitchen.dispatch.modes import Level
 from kitchen.dispatch.selection import NoKernelError
 from kitchen.dispatch.tracing import trace
+from kitchen.integrations import loading
+from kitchen.integrations.loading import HubUnreachableError as HubUnreachableError
 from kitchen.integrations.patching import Report, patch, unpatch
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,16 +25,11 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TIMING_ROUNDS = 2
 
 _COMPARED_TOKENS = 24
-_HUB_SECONDS = 5
 _PRINTABLE = [chr(code) for code in range(32, 127)]
 
 
 class DemoError(Exception):
     """The demo cannot run as asked. The message says what to change."""
-
-
-class HubUnreachableError(Exception):
-    """The model is not on this machine, and the hub does not answer."""
 
 
 @dataclass(frozen=True)
@@ -92,69 +87,21 @@ class Agreement(NamedTuple):
     prefill: float
 
 
-def _transformers() -> Any:
-    if importlib.util.find_spec("transformers") is None:
-        raise DemoError("the demo needs transformers: pip install 'transformers>=5'")
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    return transformers
-
-
 def load(name: str) -> Chat:
     """Load a model from a folder, from the hub's cache, or else from the hub."""
-    transformers = _transformers()
-    try:
-        return _from_pretrained(transformers, name, local_files_only=True)
-    except DemoError:
-        if os.path.isdir(name):
-            raise
-    _check_hub(name)
-    return _from_pretrained(transformers, name, local_files_only=False)
-
-
-def _from_pretrained(transformers: Any, name: str, **options: Any) -> Chat:
-    options["trust_remote_code"] = False
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
-    except Exception as error:  # Each file format and each library below has errors of its own.
-        cause = str(error).strip().partition("\n")[0]
-        raise DemoError(f"{name!r} cannot be loaded as a causal language model: {cause}") from error
+    model, tokenizer = loading.load(name)
 
     def encode(prompt: str) -> list[int]:
-        if tokenizer.chat_template:
-            messages = [{"role": "user", "content": prompt}]
-            ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        else:
-            ids = tokenizer(prompt)["input_ids"]
-        if not ids:
+        if tokenizer is None or not (ids := loading.encode(tokenizer, prompt)):
             raise DemoError(f"{name!r} has no tokenizer that can read the prompt")
         return ids
 
     return Chat(name, model, encode, lambda ids: tokenizer.decode(ids, skip_special_tokens=True))
 
 
-def _check_hub(name: str) -> None:
-    """Ask once, with a timeout of our own. `from_pretrained` may wait and retry for minutes."""
-    import huggingface_hub as hub
-
-    unknown = f"{name!r} is not a folder, and the hub has no such model that you may read"
-    try:
-        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=_HUB_SECONDS)
-    except hub.errors.HFValidationError as error:
-        raise DemoError(f"{name!r} is neither a folder nor a name like {DEFAULT_MODEL}") from error
-    except Exception as error:  # The type of a network error depends on the hub's HTTP library.
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
-            raise DemoError(unknown) from error
-        raise HubUnreachableError(
-            f"{name} is not on this machine, and the hub cannot be reached ({type(error).__name__})"
-        ) from error
-
-
 def small_random_chat() -> Chat:
     """Build a small Llama from a config. Its tokens are characters, and its weights random."""
-    transformers = _transformers()
+    transformers = loading.import_transformers()
     config = transformers.LlamaConfig(
         vocab_size=len(_PRINTABLE),
         hidden_size=256,

@@ -2,7 +2,6 @@
 
 import copy
 import importlib.util
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from kitchen.dispatch.selection import NoKernelError
 from kitchen.dispatch.tracing import trace
-from kitchen.integrations import demo
+from kitchen.integrations import demo, loading
 from kitchen.integrations.patching import patch
 from kitchen.testing.benchmark import contest, gauge, matrix_units, targets
 from kitchen.testing.benchmark.case import close, kernels_in
@@ -49,7 +48,7 @@ def _load(result: Result) -> Any:
         raise UnavailableError("transformers is not installed")
     try:
         return demo.load(demo.DEFAULT_MODEL).model
-    except (demo.HubUnreachableError, demo.DemoError) as error:
+    except (loading.HubUnreachableError, loading.LoadingError) as error:
         result.notes["Kitchen"] = f"the model has random weights, since {error}"
     import transformers
 
@@ -68,9 +67,7 @@ def _decode(model: Any, ids: Tensor) -> Callable[[], Tensor]:
     import transformers
 
     cache = transformers.DynamicCache()
-    # transformers renamed the argument within version 5.
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    options = {name: cache, "use_cache": True, "logits_to_keep": 1}
+    options = {loading.cache_argument(model): cache, "use_cache": True, "logits_to_keep": 1}
     model(ids[:, :-1], **options)
 
     @torch.inference_mode()
