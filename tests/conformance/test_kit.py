@@ -290,8 +290,8 @@ def test_samples_cover_every_spelling(op):
 
 
 def test_every_public_op_has_samples():
-    public = [op for op in ops if any(hasattr(kitchen, name) for name in op.functions)]
-    assert public == CORE
+    own = [op for op in ops if op.reference.__module__.startswith("kitchen.")]  # Not a plugin's.
+    assert [op for op in own if op.functions] == CORE
 
 
 def test_flops():

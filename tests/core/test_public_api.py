@@ -41,6 +41,8 @@ def test_every_public_function_and_class_has_a_docstring(module):
 
 def test_every_function_of_an_op_is_exported():
     own = [op for op in ops if op.reference.__module__.startswith("kitchen.")]  # Not a plugin's.
+    # These are steps of `kitchen.distributed` and `invariant_gradients`.
+    own = [op for op in own if op.family not in ("vocabulary", "binned")]
     functions = {name: function for op in own for name, function in op.functions.items()}
     assert "rms_norm" in functions
     exported = {name: getattr(m, name) for m in (kitchen, kitchen.quant) for name in m.__all__}

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import kitchen
-from devices.bad_indices import FAULTS, INFERENCE_FAULTS, TABLE, run
+from devices.bad_indices import FAULTS, INFERENCE_FAULTS, TABLE, run, targets
+from kitchen.backend import ops
 from kitchen.dispatch.explain import describe_call
 from kitchen.testing.memory import NAN, Memory
 from kitchen_cuda import kernels
@@ -18,6 +19,17 @@ def test_bad_data(message, emulated):
             run(kernels.table(lambda _: emulator, untested=False), *call)
     with emulator.used():  # Unlike a GPU, it goes on.
         assert torch.equal(kitchen.embedding(torch.tensor([4]), TABLE), TABLE[4:])
+
+
+def test_a_shard_refuses_a_target_that_no_shard_has(emulated):
+    emulator, bad = emulated.Emulator(), targets(16)
+    for call in (
+        (ops.logp_shard, TABLE, bad, 0),
+        (ops.logp_join, TABLE.view(5, 2, 4), bad),
+        (ops.logp_shard_gradient, TABLE[:, 0], None, TABLE, bad, None, TABLE[:, :2], 8),
+    ):
+        with pytest.raises(RuntimeError, match=r"device-side assert: .*`targets` must lie within"):
+            run(kernels.table(lambda _: emulator, untested=False), *call, 16, 1.0, -100)
 
 
 @pytest.mark.parametrize("reverse", [False, True], ids=["in order", "in reverse"])

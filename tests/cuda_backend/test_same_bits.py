@@ -1,6 +1,7 @@
 """Every kernel gives kitchen-cpu's bits, on seeded shapes and layouts and in a whole model."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -9,9 +10,30 @@ import kitchen
 from cpu.bits import FLOATS, same_bits
 from devices import calls, inference_calls
 from integrations.conftest import LLAMA_CALLS, build  # noqa: F401 (a fixture)
+from kitchen.ops import vocabulary as steps
 from kitchen_cuda.families import convrot, linear_logp
 
-FAMILIES = calls.FAMILIES + inference_calls.FAMILIES
+
+def in_shards(logits, targets, ranks):
+    """The steps that so many ranks would take."""
+    options = (logits.shape[-1], 0.7, 1)
+    shards = [(x, rank * x.shape[-1]) for rank, x in enumerate(logits.detach().chunk(ranks, -1))]
+    summaries = torch.stack([steps.logp_shard(x, targets, at, *options) for x, at in shards], -2)
+    logp, entropy, statistics = steps.logp_join(summaries, targets, *options)
+    gradients = [
+        steps.logp_shard_gradient(logp, entropy, x, targets, entropy, statistics, at, *options)
+        for x, at in shards
+    ]
+    return summaries, logp, entropy, statistics, *gradients
+
+
+def shards(make):
+    for ranks, width in ((2, make.size(4100, 4400)), (3, make.size(1, 300))):
+        targets = torch.tensor([[0, 1], [ranks * width - 1, width]])
+        yield functools.partial(in_shards, ranks=ranks), make(2, 2, ranks * width), targets
+
+
+FAMILIES = [*calls.FAMILIES, *inference_calls.FAMILIES, shards]
 
 
 @pytest.fixture

@@ -88,7 +88,8 @@ def test_the_readme_links_to_every_page():
 
 def test_the_ops_page_gives_the_signature_of_every_function():
     text = (ROOT / "docs/ops.md").read_text()
-    functions = {name: function for op in ops for name, function in op.functions.items()}
+    public = [op for op in ops if op.family != "vocabulary"]  # Steps of `kitchen.distributed`.
+    functions = {name: function for op in public for name, function in op.functions.items()}
     missing = []
     for name, function in functions.items():
         parameters = inspect.signature(function).parameters.values()

@@ -15,7 +15,7 @@ for op in ops:
         samples = [sample for sample in samples_of(op).valid if sample.function is function]
         sample = min(samples, key=lambda sample: math.prod(axis.size for axis in sample.axes))
         with kitchen.trace() as calls:
-            getattr(kitchen, name)(**sample.build(sample.dtypes[0]))
+            function(**sample.build(sample.dtypes[0]))
         served[name] = sorted({call.backend for call in calls})
 
 x = torch.tensor([3.0, 4.0], requires_grad=True)

@@ -1,5 +1,6 @@
 // logp = (x[target] - max(x)) / temperature - log(sum(exp((x - max(x)) / temperature))), in the
-// order of logp.h.
+// order of logp.h. The ops for a shard of the vocabulary stop before the last joins, and go on
+// there.
 #include "kernels/logp.h"
 
 #include "kernels/kernels.h"
@@ -11,13 +12,50 @@ namespace {
 // Up to here a part has no more logits than a RowSum has lanes.
 constexpr Index kShortRow = kParts * RowSum::kLanes;
 
+// The summaries of a shard, which are contiguous: peak, total, moment and the target's logit.
+class ShardResults {
+ public:
+  static constexpr Index kNumbers = 4;
+
+  explicit ShardResults(const Tensor& out) : out_(reinterpret_cast<float*>(out.data)) {}
+
+  template <class T>
+  void add(const Targets& targets, Summary& part, bool starts, const T* logits,
+           Index length) const {
+    targets.add<true>(part, starts, logits, length);
+  }
+
+  void finish(const Targets&, Index token, Summary summary, float chosen) const {
+    float* out = out_ + kNumbers * token;
+    for (const float value : {summary.peak, summary.total, summary.moment, chosen}) {
+      *out++ = narrow<float>(value);
+    }
+  }
+
+  void ignore(Index token) const {
+    for (Index index = 0; index < kNumbers; ++index) {
+      out_[kNumbers * token + index] = 0.0f;
+    }
+  }
+
+ private:
+  float* out_;
+};
+
+// Column 0 of the logits has the id `first_id`.
+template <class Results>
 class Finder {
  public:
-  Finder(const Matrix& logits, const Index* tokens, const Targets& targets,
-         const LogpResults& results)
-      : logits_(logits), tokens_(tokens), targets_(targets), results_(results) {}
+  Finder(const Matrix& logits, Index first_id, const Index* tokens, const Targets& targets,
+         const Results& results)
+      : logits_(logits),
+        first_id_(first_id),
+        tokens_(tokens),
+        targets_(targets),
+        results_(results) {}
 
-  // Lanes run across the rows, since so short a part would leave most of them idle.
+  // Lanes run across the rows, since so short a part would leave most of them idle. It needs the
+  // whole vocabulary.
   void run_short_rows() const {
     const Index rows = logits_.rows.size;
     parallel_for(
@@ -49,17 +87,21 @@ class Finder {
 
   template <class T>
   void run_long_rows() const {
-    const Index rows = logits_.rows.size;
-    const Index threads = threads_for(2 * rows * targets_.vocabulary);
+    const Index rows = logits_.rows.size, width = logits_.columns.size;
+    const Index threads = threads_for(2 * rows * width);
     const auto finish_row = [&](Index row, Summary* parts) {
       finish(row, targets_.joined(parts), [&](Index id) {
-        return widen(*reinterpret_cast<const T*>(logits_.row(row) + logits_.columns[id]));
+        const Index column = id - first_id_;
+        if (column < 0 || column >= width) {
+          return -kInfinity;
+        }
+        return widen(*reinterpret_cast<const T*>(logits_.row(row) + logits_.columns[column]));
       });
     };
     if (rows < 8 * threads && threads > 1) {  // Threads share the parts of so few rows.
       Scratch scratch;
       Summary* const parts = scratch.take<Summary>(rows * kParts);
-      parallel_for(rows * kParts, targets_.vocabulary / 4, [&](Index begin, Index end) {
+      parallel_for(rows * kParts, width / 4, [&](Index begin, Index end) {
         for (Index item = begin; item < end; ++item) {
           parts[item] = summarise<T>(item / kParts, item % kParts);
         }
@@ -70,7 +112,7 @@ class Finder {
       return;
     }
     // Ignored rows cost nothing and come in runs, so threads take a few rows at a time.
-    const Index batch = divide_up(32768, targets_.vocabulary);
+    const Index batch = divide_up(32768, width);
     Tasks tasks(divide_up(rows, batch));
     tasks.run(threads, [&] {
       for (Index task; tasks.take(task);) {
@@ -88,6 +130,11 @@ class Finder {
  private:
   Index token(Index row) const { return tokens_ ? tokens_[row] : row; }
 
+  // The column at which a part starts. Those that lie outside a shard are empty.
+  Index edge(int part) const {
+    return smaller(larger(targets_.edge(part) - first_id_, 0), logits_.columns.size);
+  }
+
   template <class LogitOf>
   void finish(Index row, Summary summary, LogitOf logit_of) const {
     const Index id = targets_[token(row)];
@@ -97,7 +144,7 @@ class Finder {
 
   template <class T>
   Summary summarise(Index row, int part) const {
-    const Index first = targets_.edge(part), length = targets_.edge(part + 1) - first;
+    const Index first = edge(part), length = edge(part + 1) - first;
     const Matrix source = logits_.with_rows(row, 1).with_columns(first, length);
     Summary summary;
     if (targets_[token(row)] == Targets::kIgnored) {
@@ -140,35 +187,28 @@ class Finder {
   }
 
   const Matrix& logits_;
+  Index first_id_;
   const Index* tokens_;
   const Targets& targets_;
-  const LogpResults& results_;
+  const Results& results_;
 };
 
-}  // namespace
+// Where a shard lies. These scalars follow those of Targets.
+struct Place {
+  Index first_id, vocabulary;
 
-void find_logp(const Matrix& logits, const Index* tokens, const Targets& targets,
-               const LogpResults& results) {
-  const Finder finder(logits, tokens, targets, results);
-  if (targets.vocabulary <= kShortRow) {
-    return finder.run_short_rows();
+  static Place of(const Call& call) {
+    return {static_cast<Index>(call.scalars[3]), static_cast<Index>(call.scalars[4])};
   }
-  with_float_type(logits.dtype, [&]<class T>() { finder.run_long_rows<T>(); });
-}
+};
 
-KITCHEN_KERNEL(logp) {
-  Scratch scratch;
-  const Targets targets(call.tensors[1], call.tensors[0].width(), call.scalars, scratch);
-  find_logp(Matrix::of(call.tensors[0], scratch), nullptr, targets, LogpResults(call.tensors + 2));
-}
-
-KITCHEN_KERNEL(logp_backward) {
+void make_gradients(const Call& call, Index first_id, Index vocabulary) {
   const Tensor* const tensors = call.tensors;
   const Tensor &logits = tensors[2], &out = tensors[6];
   Scratch scratch;
   const Matrix rows = Matrix::of(logits, scratch);
   const Matrix result = Matrix::of(out, scratch);
-  const Targets targets(tensors[3], logits.width(), call.scalars, scratch);
+  const Targets targets(tensors[3], vocabulary, call.scalars, scratch);
   const LogitGradients gradients(targets, tensors[0], tensors[1], tensors[4], tensors[5], scratch);
 
   constexpr Index kPiece = 32768;
@@ -187,11 +227,75 @@ KITCHEN_KERNEL(logp_backward) {
         }
         const Index place = result.rows[token] + result.columns[first];
         const T* const values = source.read(rows.rows[token] + rows.columns[first], length);
-        gradients.make(token, first, length, values, target.write(place));
+        gradients.make(token, first_id + first, length, values, target.write(place));
         target.commit(place, length);
       }
     });
   });
+}
+
+}  // namespace
+
+void find_logp(const Matrix& logits, const Index* tokens, const Targets& targets,
+               const LogpResults& results) {
+  const Finder finder(logits, 0, tokens, targets, results);
+  if (targets.vocabulary <= kShortRow) {
+    return finder.run_short_rows();
+  }
+  with_float_type(logits.dtype, [&]<class T>() { finder.run_long_rows<T>(); });
+}
+
+KITCHEN_KERNEL(logp) {
+  Scratch scratch;
+  const Targets targets(call.tensors[1], call.tensors[0].width(), call.scalars, scratch);
+  find_logp(Matrix::of(call.tensors[0], scratch), nullptr, targets, LogpResults(call.tensors + 2));
+}
+
+KITCHEN_KERNEL(logp_backward) { make_gradients(call, 0, call.tensors[2].width()); }
+
+KITCHEN_KERNEL(logp_shard) {
+  const auto [first_id, vocabulary] = Place::of(call);
+  Scratch scratch;
+  const Targets targets(call.tensors[1], vocabulary, call.scalars, scratch);
+  const Matrix logits = Matrix::of(call.tensors[0], scratch);
+  const ShardResults results(call.tensors[2]);
+  const Finder finder(logits, first_id, nullptr, targets, results);
+  with_float_type(logits.dtype, [&]<class T>() { finder.run_long_rows<T>(); });
+}
+
+// The shards are cut into 8 parts too. To join an empty part changes no bit.
+KITCHEN_KERNEL(logp_join) {
+  Scratch scratch;
+  const Targets targets(call.tensors[1], Place::of(call).vocabulary, call.scalars, scratch);
+  const Matrix summaries = Matrix::of(call.tensors[0], scratch);
+  const Index shards = call.tensors[0].shape[kLastAxis - 1];
+  const LogpResults results(call.tensors + 2);
+  parallel_for(targets.count, 64 * (shards + kParts), [&](Index begin, Index end) {
+    for (Index token = begin; token < end; ++token) {
+      if (targets[token] == Targets::kIgnored) {
+        results.ignore(token);
+        continue;
+      }
+      Summary parts[kParts];
+      float chosen = -kInfinity;
+      for (int part = 0; part < kParts; ++part) {
+        for (Index shard = part * shards / kParts; shard < (part + 1) * shards / kParts; ++shard) {
+          const char* const row = summaries.row(token * shards + shard);
+          const auto number = [&](Index index) {
+            return *reinterpret_cast<const float*>(row + summaries.columns[index]);
+          };
+          parts[part] = targets.joined(parts[part], Summary{number(0), number(1), number(2)});
+          chosen = greater(chosen, number(3));
+        }
+      }
+      results.finish(targets, token, targets.joined(parts), chosen);
+    }
+  });
+}
+
+KITCHEN_KERNEL(logp_shard_gradient) {
+  const auto [first_id, vocabulary] = Place::of(call);
+  make_gradients(call, first_id, vocabulary);
 }
 
 }  // namespace kitchen::cpu::KITCHEN_ISA

@@ -62,9 +62,16 @@ def _rotary_tables(launcher: Launcher, call: Call) -> Launch:
 
 _gelu = _scalars(lambda call: (call.scalars[0] == "tanh",))
 _attention = _only("causal", "scale", "window", "softcap")
-# A scalar travels as a double, which cannot hold every int64.
-_logp = _scalars(lambda call: (call["temperature"], *divmod(call["ignore_index"], 1 << 32)))
 _ACTIVATIONS = ("none", "gelu_tanh", "swiglu", "situ", "rms_norm")
+
+
+def _logp(call: Call) -> tuple[float, ...]:
+    """A scalar travels as a double, which cannot hold every int64."""
+    return call["temperature"], *divmod(call["ignore_index"], 1 << 32)
+
+
+def _logp_shard(call: Call) -> tuple[float, ...]:
+    return *_logp(call), call["first"], call["vocabulary"]
 
 
 def _int8_linear(call: Call) -> tuple[float, ...]:
@@ -89,10 +96,13 @@ _SCALARS: dict[Op, _Prepare] = {
     ops.prefix_shared_attention_backward: _attention,
     ops.embedding: _only(),
     ops.embedding_backward: _only("padding_idx"),
-    ops.logp: _logp,
-    ops.logp_backward: _logp,
-    ops.linear_logp: _logp,
-    ops.linear_logp_backward: _logp,
+    ops.logp: _scalars(_logp),
+    ops.logp_backward: _scalars(_logp),
+    ops.linear_logp: _scalars(_logp),
+    ops.linear_logp_backward: _scalars(_logp),
+    ops.logp_shard: _scalars(_logp_shard),
+    ops.logp_shard_gradient: _scalars(_logp_shard),
+    ops.logp_join: _scalars(lambda call: (*_logp(call), 0, call["vocabulary"])),
     ops.int8_linear: _scalars(_int8_linear),
     ops.convrot_w4a4_linear: _scalars(lambda call: (call.scalars[0], call.scalars[1] == "int4")),
 }

@@ -2,7 +2,8 @@
 //
 // The vocabulary is cut as in sum_order.cuh, into leaves of 1024. A warp holds a leaf in registers
 // and sums it about its own largest logit, so the logits are read once. A second kernel joins the
-// leaves. docs/numerics.md has each operation.
+// leaves. For a shard of the vocabulary it gives their summary, and a third joins the shards.
+// docs/numerics.md has each operation.
 #pragma once
 
 #include "sum_order.cuh"
@@ -54,10 +55,24 @@ struct alignas(16) Summary {
   }
 };
 
-// The results are contiguous, and hold all tokens.
+// The ids of some logits, and the parts of the vocabulary that they touch. Each of those has
+// `per_part` slots for leaves, of which the last may be empty.
+struct Shard {
+  Index first_id, end_id, first_part, parts, per_part;
+
+  // Returns columns of the logits.
+  KITCHEN_INLINE Range leaf(Index part, Index index, const Targets& targets) const {
+    const Index begin = larger(part * targets.vocabulary / kParts, first_id) + index * kLogitLeaf;
+    const Index limit = smaller((part + 1) * targets.vocabulary / kParts, end_id);
+    return {begin - first_id, smaller(begin + kLogitLeaf, limit) - first_id};
+  }
+};
+
+// The results are contiguous, and hold all tokens. Any may be absent.
 struct Logp {
   Targets targets;
-  Tensor logits, leaves, logp, entropy, statistics;
+  Shard shard;
+  Tensor logits, leaves, logp, entropy, statistics, summary;
 };
 
 template <bool Whole, class T>
@@ -88,9 +103,11 @@ KITCHEN_INLINE Summary summarise(const Targets& targets, Row<T> logits, Range le
 // A typed kernel needs adjacent elements, but no alignment.
 template <class T>
 KITCHEN_INLINE void logp_leaves(const Logp& call) {
-  const Leaves<kLogitLeaf> leaves(call.targets.vocabulary);
+  const Shard& shard = call.shard;
   Index row = Warp::number();
-  const Range leaf = leaves[take_digit(row, leaves.slots())];
+  Index part = take_digit(row, shard.parts * shard.per_part);
+  const Index index = take_digit(part, shard.per_part);
+  const Range leaf = shard.leaf(shard.first_part + part, index, call.targets);
   if (row >= call.targets.tokens || call.targets.of_row(row) == kIgnored) {
     return;
   }
@@ -106,45 +123,95 @@ KITCHEN_INLINE void logp_leaves(const Logp& call) {
   }
 }
 
-// A thread for each part of each row.
-KITCHEN_INLINE void logp(const Logp& call) {
-  const Targets& targets = call.targets;
-  const Leaves<kLogitLeaf> leaves(targets.vocabulary);
-  const Index row = thread_in_grid() / kParts, part = threadIdx.x % kParts;
-  const Index target = row < targets.tokens ? targets.of_row(row) : kIgnored;
-  Summary summary{};
-  if (target != kIgnored) {
-    const Summary* const own =
-        reinterpret_cast<const Summary*>(call.leaves.data) + thread_in_grid() * leaves.per_part;
-    summary = own[0];
-    for (Index index = 1; index < leaves.per_part; ++index) {
-      if (const Range leaf = leaves.at(part, index); leaf.begin < leaf.end) {
-        summary = summary.joined(own[index], targets);
-      }
-    }
-  }
+// Each of 8 neighbouring threads brings a part. Every thread of the warp must come.
+KITCHEN_INLINE Summary join_parts(Summary summary, const Targets& targets) {
 #pragma unroll
   for (int step = 1; step < kParts; step *= 2) {
     const auto [peak, total, moment] = summary;
     summary = summary.joined({exchange(peak, step), exchange(total, step), exchange(moment, step)},
                              targets);
   }
+  return summary;
+}
+
+KITCHEN_INLINE void store_result(const Tensor& result, Index index, bool counts, float value) {
+  if (result.present()) {
+    Row<float>{result.data}.store(At<1>{index}, counts ? value : 0.0f);
+  }
+}
+
+template <class Call>
+KITCHEN_INLINE void store_results(const Call& call, Index token, bool counts, Summary summary,
+                                  float chosen) {
+  const auto [peak, total, moment] = summary;
+  const float logarithm = portable::log(total);
+  store_result(call.logp, token, counts, (chosen - peak) / call.targets.temperature - logarithm);
+  store_result(call.entropy, token, counts, fused(moment / total, -portable::kLn2, logarithm));
+  store_result(call.statistics, 2 * token, counts, peak);
+  store_result(call.statistics, 2 * token + 1, counts, total);
+}
+
+// A thread for each part of each row.
+KITCHEN_INLINE void logp(const Logp& call) {
+  const Targets& targets = call.targets;
+  const Shard& shard = call.shard;
+  const Index row = thread_in_grid() / kParts, part = threadIdx.x % kParts;
+  const Index target = row < targets.tokens ? targets.of_row(row) : kIgnored;
+  const bool counts = target != kIgnored;
+  Summary summary{kLowest, 0.0f, 0.0f};
+  if (const Index place = part - shard.first_part; counts && place >= 0 && place < shard.parts) {
+    const Summary* const own = reinterpret_cast<const Summary*>(call.leaves.data) +
+                               (row * shard.parts + place) * shard.per_part;
+    summary = own[0];
+    for (Index index = 1; index < shard.per_part; ++index) {
+      if (const Range leaf = shard.leaf(part, index, targets); leaf.begin < leaf.end) {
+        summary = summary.joined(own[index], targets);
+      }
+    }
+  }
+  summary = join_parts(summary, targets);
   if (row >= targets.tokens || part != 0) {
     return;
   }
-  const auto store = [&](const Tensor& result, Index index, float value) {
-    if (result.present()) {
-      Row<float>{result.data}.store(At<1>{index}, target == kIgnored ? 0.0f : value);
-    }
-  };
-  const auto [peak, total, moment] = summary;
-  const float chosen = target == kIgnored ? 0.0f : Row<Any>::of(call.logits, row)[target];
-  const float logarithm = portable::log(total);
+  const bool owned = target >= shard.first_id && target < shard.end_id;
+  const float chosen = owned ? Row<Any>::of(call.logits, row)[target - shard.first_id] : -kInfinity;
   const Index token = targets.first + row;
-  store(call.logp, token, (chosen - peak) / targets.temperature - logarithm);
-  store(call.entropy, token, fused(moment / total, -portable::kLn2, logarithm));
-  store(call.statistics, 2 * token, peak);
-  store(call.statistics, 2 * token + 1, total);
+  store_results(call, token, counts, summary, chosen);
+  store_result(call.summary, 4 * token, counts, summary.peak);
+  store_result(call.summary, 4 * token + 1, counts, summary.total);
+  store_result(call.summary, 4 * token + 2, counts, summary.moment);
+  store_result(call.summary, 4 * token + 3, counts, chosen);
+}
+
+struct LogpJoin {
+  Targets targets;
+  Tensor summaries, logp, entropy, statistics;
+  Index shards;
+};
+
+// The shards are cut into 8 parts too, with a thread for each. To join an empty one changes no bit.
+KITCHEN_INLINE void logp_join(const LogpJoin& call) {
+  const Targets& targets = call.targets;
+  const Index row = thread_in_grid() / kParts, part = threadIdx.x % kParts;
+  const bool counts = row < targets.tokens && targets.of_row(row) != kIgnored;
+  const Index shards = counts ? call.shards : 0;
+  const auto of_shard = [&](Index shard) {
+    return Row<Any>::of(call.summaries, row * shards + shard);
+  };
+  Summary summary{kLowest, 0.0f, 0.0f};
+  for (Index shard = part * shards / kParts; shard < (part + 1) * shards / kParts; ++shard) {
+    const Row<Any> numbers = of_shard(shard);
+    summary = summary.joined({numbers[0], numbers[1], numbers[2]}, targets);
+  }
+  summary = join_parts(summary, targets);
+  if (row >= targets.tokens || part != 0) {
+    return;
+  }
+  float chosen = -kInfinity;
+  for (Index shard = 0; shard < shards; ++shard) {
+    chosen = greater(chosen, of_shard(shard)[3]);
+  }
+  store_results(call, row, counts, summary, chosen);
 }
 
 struct LogpBackward {

@@ -45,12 +45,13 @@ def linear_logp(
         hidden = _counted(program, targets, hidden)
     step = min(targets.tokens, max(1, LOGITS_AT_A_TIME // (weight.rows * _TILE)) * _TILE)
     store = _logits(program, step, weight.rows)
-    leaves = logp.scratch_leaves(program, step, weight.rows)
+    whole = logp.Shard.whole(weight.rows)
+    leaves = logp.scratch_leaves(program, step, whole)
     for first in range(0, targets.tokens, step):
         count = min(step, targets.tokens - first)
         logits, chunk = store.narrow(0, 0, count), targets._replace(first=first, tokens=count)
         product.linear(program, hidden.narrow(0, first, count), weight, bias, logits)
-        logp.find(program, logp.Logp(chunk, logits, leaves, out, entropy, statistics))
+        logp.find(program, logp.Logp(chunk, whole, logits, leaves, out, entropy, statistics))
 
 
 def linear_logp_backward(

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 from kitchen.backend import View
-from kitchen_cuda.families.sums import PARTS, leaf_slots
+from kitchen_cuda.families.sums import PARTS
 from kitchen_cuda.runtime.access import all_wide, rows
 from kitchen_cuda.runtime.function import TYPES, Function, typed
 from kitchen_cuda.runtime.program import WARP, Program, divide_up, lanes
@@ -30,13 +31,45 @@ class Targets(NamedTuple):
         return cls(ids, ids.rows, vocabulary, ignore_index, 0, temperature, LOG2_E / temperature)
 
 
+class Shard(NamedTuple):
+    first_id: int
+    end_id: int
+    first_part: int
+    parts: int
+    per_part: int
+
+    @classmethod
+    def of(cls, first: int, width: int, vocabulary: int) -> Shard:
+        end = first + width
+        edges = [min(max(part * vocabulary // PARTS, first), end) for part in range(PARTS + 1)]
+        lengths = [right - left for left, right in itertools.pairwise(edges)]
+        touched = [part for part, length in enumerate(lengths) if length]
+        parts = touched[-1] - touched[0] + 1
+        return cls(first, end, touched[0], parts, divide_up(max(lengths), _LEAF))
+
+    @classmethod
+    def whole(cls, vocabulary: int) -> Shard:
+        return cls.of(0, vocabulary, vocabulary)
+
+
 class Logp(NamedTuple):
     targets: Targets
+    shard: Shard
     logits: View
     leaves: View
-    logp: View
+    logp: View | None
     entropy: View | None
     statistics: View | None
+    summary: View | None = None
+
+
+class LogpJoin(NamedTuple):
+    targets: Targets
+    summaries: View
+    logp: View
+    entropy: View
+    statistics: View
+    shards: int
 
 
 class LogpBackward(NamedTuple):
@@ -58,12 +91,13 @@ class CountedRows(NamedTuple):
 
 _LEAVES = Function("logp.cuh", "logp_leaves", Logp, TYPES, blocks=4, any_blocks=2)
 _JOIN = Function("logp.cuh", "logp", Logp, threads=64)
+_JOIN_SHARDS = Function("logp.cuh", "logp_join", LogpJoin, threads=64)
 _BACKWARD = Function("logp.cuh", "logp_backward", LogpBackward, TYPES, blocks=4)
 _COUNTED_ROWS = Function("logp.cuh", "counted_rows", CountedRows)
 
 
-def scratch_leaves(program: Program, tokens: int, vocabulary: int) -> View:
-    return program.scratch(tokens, leaf_slots(vocabulary, _LEAF), 4)
+def scratch_leaves(program: Program, tokens: int, shard: Shard) -> View:
+    return program.scratch(tokens, shard.parts * shard.per_part, 4)
 
 
 def find(program: Program, call: Logp) -> None:
@@ -112,8 +146,9 @@ def logp(
     *wanted: bool,
 ) -> None:
     targets = Targets.of(ids, logits.width, temperature, ignore_index)
-    leaves = scratch_leaves(program, targets.tokens, logits.width)
-    find(program, Logp(targets, logits.flat_rows(), leaves, out, entropy, statistics))
+    shard = Shard.whole(logits.width)
+    leaves = scratch_leaves(program, targets.tokens, shard)
+    find(program, Logp(targets, shard, logits.flat_rows(), leaves, out, entropy, statistics))
 
 
 def logp_backward(
@@ -130,3 +165,53 @@ def logp_backward(
 ) -> None:
     targets = Targets.of(ids, logits.width, temperature, ignore_index)
     logit_gradients(program, targets, logits, out, 0, grad, grad_entropy, entropy, statistics)
+
+
+def logp_shard(
+    program: Program,
+    logits: View,
+    ids: View,
+    out: View,
+    first: int,
+    vocabulary: int,
+    temperature: float,
+    ignore_index: int,
+) -> None:
+    targets = Targets.of(ids, vocabulary, temperature, ignore_index)
+    shard = Shard.of(first, logits.width, vocabulary)
+    leaves = scratch_leaves(program, targets.tokens, shard)
+    find(program, Logp(targets, shard, logits.flat_rows(), leaves, None, None, None, out))
+
+
+def logp_join(
+    program: Program,
+    summaries: View,
+    ids: View,
+    out: View,
+    entropy: View,
+    statistics: View,
+    vocabulary: int,
+    temperature: float,
+    ignore_index: int,
+) -> None:
+    targets = Targets.of(ids, vocabulary, temperature, ignore_index)
+    call = LogpJoin(targets, summaries.flat_rows(), out, entropy, statistics, summaries.shape[-2])
+    program.launch(_JOIN_SHARDS, (), call, targets.tokens * PARTS)
+
+
+def logp_shard_gradient(
+    program: Program,
+    grad: View,
+    grad_entropy: View | None,
+    logits: View,
+    ids: View,
+    entropy: View | None,
+    statistics: View,
+    out: View,
+    first: int,
+    vocabulary: int,
+    temperature: float,
+    ignore_index: int,
+) -> None:
+    targets = Targets.of(ids, vocabulary, temperature, ignore_index)
+    logit_gradients(program, targets, logits, out, first, grad, grad_entropy, entropy, statistics)

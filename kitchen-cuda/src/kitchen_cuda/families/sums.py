@@ -46,8 +46,8 @@ _FEWEST_TO_SHARE = 64
 _THREADS_IN_MULTIPROCESSOR = 2048
 
 
-def leaf_slots(terms: int, leaf: int = LEAF) -> int:
-    return PARTS * max(1, divide_up(terms, PARTS * leaf))
+def leaf_slots(terms: int) -> int:
+    return PARTS * max(1, divide_up(terms, PARTS * LEAF))
 
 
 def sum_to(
