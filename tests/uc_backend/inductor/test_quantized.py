@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 import kitchen
+from devices.bad_indices import paged, run, store
 from kitchen import quant
 from kitchen.backend import ops
 from kitchen.testing.suite import samples_of
@@ -95,8 +96,12 @@ def test_the_other_formats_have_the_references_bits(round_trip):
 
 
 @pytest.mark.slow
-def test_a_store_allocates_nothing_like_a_cache(compilations):
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_store_allocates_nothing_like_a_cache(packed, compilations):
+    """Packed caches are head-major views of one buffer."""
     caches = [torch.zeros(500, 16, 2, 8) for _ in "kv"]
+    if packed:
+        caches = torch.zeros(500, 2, 2, 16, 8).transpose(2, 3).unbind(1)
     with kitchen.use("uc.inductor"):
         for slots in ([3, -1, 7999], [-1, 5, 9, 20]):
             new = torch.ones(len(slots), 2, 8)
@@ -105,6 +110,15 @@ def test_a_store_allocates_nothing_like_a_cache(compilations):
     assert compilations() == 1
     assert max(abs(event.cpu_memory_usage) for event in profile.events()) < caches[0].nbytes / 100
     assert caches[1].flatten(0, 1)[:, 1, 7].nonzero().flatten().tolist() == [3, 5, 9, 20, 7999]
+
+
+@pytest.mark.slow
+def test_compiled_code_keeps_the_checks_that_a_device_relies_on(compilations):
+    stores = [store(torch.tensor([0, bad])) for bad in (12, 2**40)]
+    reads = [paged(torch.tensor([[0, 1], [2, bad]])) for bad in (4, -1)]
+    for call in (*stores, *reads, paged(lengths=torch.tensor([4, 7]))):
+        with pytest.raises(RuntimeError, match="is out of range"):
+            run(kernels.table(("cpu",)), *call)
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])

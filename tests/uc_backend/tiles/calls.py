@@ -151,9 +151,46 @@ def _served_ones():
     one = plain(1, 1, 1, 1)
     _store(1, 1, 1, 1)
     kitchen.paged_attention(one[0], one, one, zeros(1, 1), zeros(1), cu_q_lens=torch.arange(2))
-    kitchen.int8_attention(one, one, one)
+    kitchen.int8_attention(one, one, one, attn_mask=_flags(1, 1))
     quant.int8_linear(one, _codes(1, 1), one, input_act="rms_norm", input_act_weight=plain(1))
     quant.int8_linear(plain(1, 2), _codes(1, 1), one, input_act="swiglu")
+
+
+def _apart(*shape, dtype=BF16):
+    """The elements of its rows are not adjacent."""
+    return plain(*shape, 2, dtype=dtype)[..., 0]
+
+
+def _int8_apart():
+    a, weight, line, apart = _codes(2048, 4096), _codes(4096, 4096), plain(4096), _apart(4096)
+    for scale, bias in [(plain(1), None), (apart, None), (line, apart)]:
+        quant.quant_gemm(a, weight, plain(2048), scale, bias)
+    x, residual = _apart(2048, 4096, dtype=FP32), plain(2048, 4096)
+    norm = {"input_act": "rms_norm", "input_act_weight": apart}
+    quant.int8_linear(x, weight, line, residual=residual, residual_scale=apart, **norm)
+
+
+def _int8_attention_apart():
+    q = _apart(2, 2, 512, 128)
+    kitchen.int8_attention(q, q, q, attn_mask=_apart(512, 512))
+
+
+def _attention_apart():
+    q, cache = _apart(2, 2, 512, 128), _apart(9, 16, 2, 128)
+    kitchen.attention(q, q, q)
+    kitchen.paged_attention(q[:, :, 0], cache, cache, zeros(2, 32), zeros(2))
+
+
+def _wide_values(size):
+    q, keys, values = plain(2, 2, 64, 16), plain(2, 64, 2, 16), plain(2, 64, 2, size)
+    return {
+        "paged": (kitchen.paged_attention, (q[:, :, 0], keys, values, zeros(2, 1), zeros(2)), {}),
+        "padded": (
+            kitchen.attention,
+            (q, q, values.transpose(1, 2)),
+            {"key_padding_mask": _flags(2, 64)},
+        ),
+    }
 
 
 #: What models spend their time in.
@@ -205,9 +242,17 @@ OTHERS = {
     "int8_attention, fp32": lambda: int8_attention(16, FP32, attn_mask=_flags(2, 1, 1, 512)),
     "int8_attention, head size 256": functools.partial(int8_attention, 256),
     "paged_attention, prefill": lambda: paged(100, 300, causal=True, window=99, return_lse=True),
+    "int8 products, apart": _int8_apart,
+    "int8_attention, apart": _int8_attention_apart,
+    "attention, apart": _attention_apart,
     "store_kv_": _store,
     "served ones": _served_ones,
 }
 #: An NPU declines these.
 OF_GPUS = {"int8_attention, head size 512": functools.partial(int8_attention, 512)}
+#: Each is a function, its arguments and its options. An NPU takes the first, and not the second.
+WITHIN_AN_NPU = _wide_values(256)
+BEYOND_AN_NPU = _wide_values(257) | {
+    "channels first": (kitchen.attention, [plain(2, 2, 128, 512).mT] * 3, {})
+}
 ROTATING = {"int8_linear, gelu", "convrot_w4a4_linear"}

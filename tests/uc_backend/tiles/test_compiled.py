@@ -82,6 +82,18 @@ def test_the_portable_kernels_hold_no_approximate_instruction(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["gelu", "situ", "rms_norm"])
+def test_on_amd_they_keep_subnormals_and_refine_each_reciprocal(name):
+    for launch in launches_of("gfx942", calls.OTHERS[f"int8_linear, {name}"]):
+        text = launch.text("amdgcn")
+        assert ".amdhsa_float_denorm_mode_32 3" in text
+        assert text.count("v_rcp_f32") == text.count("v_div_fixup_f32")
+        assert not re.search(r"v_rsq|v_exp|v_(fma|mad)_mix|pkrtz", text)
+        # Only LLVM's own square root is refined to IEEE's.
+        assert "amdgcn.sqrt" not in launch.text("llir")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("chip", GPUS)
 def test_every_kernel_compiles_and_fits_shared_memory(chip):
     compiled = set()
@@ -99,9 +111,10 @@ def test_every_kernel_compiles_and_fits_shared_memory(chip):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", ["sm_89", "sm_100"])
-@pytest.mark.parametrize("name", ["linear", "attention"])
+@pytest.mark.parametrize("name", ["linear", "attention", *calls.SERVED])
 def test_other_gpus_get_matrix_instructions_too(chip, name):
-    launches = [one for one in launches_of(chip, calls.COMMON[name]) if one.name in ON_MATRIX_UNITS]
+    call = (calls.COMMON | calls.SERVED)[name]
+    launches = [one for one in launches_of(chip, call) if one.name in ON_MATRIX_UNITS]
     assert launches
     assert all(map(listing.matrix_instructions, launches))
 

@@ -7,6 +7,8 @@ import kitchen
 from cpu.bits import same_bits
 from kitchen import quant
 from kitchen_uc.tiles import program
+from uc_backend.tiles import stand_in
+from uc_backend.tiles.interpreter import interpreted
 from uc_backend.tiles.test_paths import randn
 
 
@@ -49,3 +51,19 @@ def test_each_operand_may_have_rows_that_no_stride_steps_through(target):
     assert_as_defined(target, quant.int8_linear, x, *weight, **options)
     a = codes(target, 3, 5, 24)[:, :3]
     assert_as_defined(target, quant.quant_gemm, a, weight[0], x[..., 0], weight[1])
+
+
+def test_an_npu_gives_the_same_bits_where_elements_lie_apart():
+    """It copies such an operand first, on each call."""
+    draw = torch.Generator().manual_seed(0)
+    weight, one = torch.randint(-128, 128, (5, 24), generator=draw).char(), torch.tensor(0.01)
+
+    def results(x, gain):
+        norm = {"input_act": "rms_norm", "input_act_weight": gain}
+        return quant.int8_linear(x, weight, one, **norm), kitchen.int8_attention(x, x, x)
+
+    with interpreted("910B"), kitchen.use(stand_in.NAME):
+        for _ in range(2):
+            x = torch.randn(1, 2, 3, 24, 2, generator=draw)[..., 1]
+            gain = x[0, 0, 0]
+            assert all(map(same_bits, results(x, gain), results(x.contiguous(), gain.contiguous())))

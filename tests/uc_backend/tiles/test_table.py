@@ -10,7 +10,9 @@ import torch
 
 import kitchen
 from kitchen.backend import BELOW_TORCH, INVARIANT, PORTABLE, Call, TensorMeta, ops
+from kitchen.dispatch.explain import describe_call
 from kitchen_uc.tiles import kernels
+from uc_backend.tiles import calls
 from uc_backend.tiles.stand_in import NAME, standing_in
 
 WITHOUT_TRITON = """
@@ -64,6 +66,21 @@ def test_only_an_npu_declines_int8_heads_over_256(device, declined):
     (kernel,) = (kernel for kernel in kernels.table((device,)) if kernel.op is call.op)
     with mock.patch.object(kernels.toolchains, "missing", return_value=None):
         assert ("more than 256" in str(kernel.accepts.decline(call))) == declined
+
+
+@pytest.mark.parametrize("device", ["cuda", "npu"])
+@pytest.mark.parametrize("fits", [False, True])
+def test_only_an_npu_declines_the_attention_that_its_memory_cannot_hold(device, fits):
+    there = types.SimpleNamespace(type=device)
+    cases = calls.WITHIN_AN_NPU if fits else calls.BEYOND_AN_NPU
+    for function, arguments, options in cases.values():
+        call = describe_call(function, *arguments, **options)
+        call = Call(
+            call.op, tuple(m and m._replace(device=there) for m in call.tensors), call.scalars
+        )
+        (kernel,) = (kernel for kernel in kernels.table((device,)) if kernel.op is call.op)
+        with mock.patch.object(kernels.toolchains, "missing", return_value=None):
+            assert (kernel.accepts.decline(call) is None) == (fits or device == "cuda")
 
 
 def ones(*shape, dtype=torch.float32):

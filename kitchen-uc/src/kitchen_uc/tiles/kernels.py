@@ -34,6 +34,8 @@ _MOST_INDICES = 2**29
 _HEAD_BYTES = 1024
 # The kernel that quantizes longer heads does not fit the memory of a 910B.
 _NPU_CODES = 256
+# Nor does the smallest tile of longer values, if it is gathered.
+_NPU_GATHERED = 256
 # A group is rotated within one tile.
 _LARGEST_GROUP = 1024
 
@@ -69,6 +71,20 @@ def _decline_wide_codes(call: Call) -> str | None:
     return None
 
 
+def _decline_beyond_an_npu(call: Call) -> str | None:
+    if call.device.type != "npu":
+        return None
+    for meta in call.outputs:
+        if meta is not None and meta.shape[-1] > 1 and meta.strides[-1] != 1:
+            return f"the channels of the result {meta} lie apart; make q, k and v contiguous"
+    is_padded = "key_padding_mask" in call.op.signature.names and call["key_padding_mask"]
+    if call.op is ops.paged_attention or is_padded:
+        name = "v" if is_padded else "v_cache"
+        if (size := call[name].shape[-1]) > _NPU_GATHERED:
+            return f"{name} is gathered and has the head size {size}, more than {_NPU_GATHERED}"
+    return None
+
+
 def _decline_long_tables(call: Call) -> str | None:
     if call.op is ops.paged_attention:
         room = call["block_table"].shape[1] * call["k_cache"].shape[1]
@@ -90,7 +106,14 @@ _MATRICES = (
     & Predicate("fewer than 2^29 rows and columns", _decline_long_axes)
     & Predicate("a working compiler", lambda call: toolchains.missing(call.device.type))
 )
-_HEADS = _MATRICES & Predicate("head size at most 512, or 256 in fp32", _decline_wide_heads)
+_HEADS = (
+    _MATRICES
+    & Predicate("head size at most 512, or 256 in fp32", _decline_wide_heads)
+    & Predicate(
+        f"on an NPU, channels last, and at most {_NPU_GATHERED} in paged or padded values",
+        _decline_beyond_an_npu,
+    )
+)
 _CODES = _MATRICES & Predicate(f"groups of at most {_LARGEST_GROUP}", _decline_large_groups)
 _INT8_HEADS = _HEADS & Predicate(f"on an NPU, at most {_NPU_CODES}", _decline_wide_codes)
 _PAGES = _HEADS & Predicate("room for fewer than 2^29 keys", _decline_long_tables)

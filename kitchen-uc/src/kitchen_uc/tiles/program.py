@@ -140,6 +140,17 @@ class Program:
             self._passing[shape] = self.scratch(*shape)
         return self._passing[shape]
 
+    def loadable(self, whole: View) -> View:
+        """Return an argument, or on an NPU its copy if the elements of its rows lie apart.
+
+        There each such element would take 32 bytes of a core's memory, and long rows would not fit.
+        """
+        if whole.adjacent or not self.chip.is_npu:
+            return whole
+        copy = self.scratch(*whole.shape, dtype=whole.dtype)
+        self._steps.append(lambda slots: slots[copy.slot].view(copy.shape).copy_(slots[whole.slot]))
+        return copy
+
     def fill(self, whole: View, value: float) -> None:
         self._steps.append(lambda slots: slots[whole.slot].fill_(value))
 

@@ -32,6 +32,20 @@ def test_every_kernel_fits_the_memory_of_a_910b():
     assert compiled == calls.every_kernel()
 
 
+@pytest.mark.parametrize("name", calls.WITHIN_AN_NPU)
+def test_the_widest_gathered_values_fit(name):
+    function, arguments, options = calls.WITHIN_AN_NPU[name]
+    assert launches_of("910B", lambda: function(*arguments, **options))
+
+
+@pytest.mark.parametrize("name", calls.BEYOND_AN_NPU)
+def test_what_an_npu_declines_would_not_fit(name):
+    """The predicate lets these through here, since their tensors are on the CPU."""
+    function, arguments, options = calls.BEYOND_AN_NPU[name]
+    with pytest.raises(MLIRCompilationError, match="ub overflow"):
+        launches_of("910B", lambda: function(*arguments, **options))
+
+
 def test_no_launch_has_more_programs_than_a_910b_takes():
     launches = launches_of("910B", lambda: calls.linear(2**16 + 1))
     assert [launch.programs for launch in launches[:2]] == [65535, 65]

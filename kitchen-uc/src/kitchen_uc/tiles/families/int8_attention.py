@@ -22,7 +22,8 @@ def _used(problem: Problem, lines: int) -> View:
     used = program.scratch(lines, keys, dtype=torch.int32)
     queries = problem.queries if arguments["mask_token"] else 1
     own = {"sharers": problem.group if arguments["mask_head"] else 1, "queries": queries}
-    own |= {"QUERIES": program.chip.elements // _MARKED_KEYS if queries > 1 else 1}
+    is_bulky = program.chip.is_npu and arguments["mask_key"] != 1  # See `Program.loadable`.
+    own |= {"QUERIES": 1 if queries == 1 or is_bulky else program.chip.elements // _MARKED_KEYS}
     programs = lines * divide_up(keys, _MARKED_KEYS)
     program.launch(
         source.find_used, programs, {**arguments, **own, "used": used, "KEYS": _MARKED_KEYS}
@@ -48,6 +49,7 @@ def _quantize(
 def int8_attention(
     program: Program, q: View, k: View, v: View, mask: View | None, out: View, scale: float | None
 ) -> None:
+    q, k = program.loadable(q), program.loadable(k)
     problem = Problem(program, q, k, v, (False, scale, None, None), mask=mask)
     width, lines = max(problem.widths[0], _NARROWEST), problem.sequences * problem.key_heads
     problem.arguments |= {"K_WIDTH": width, "key_heads": problem.key_heads}

@@ -16,6 +16,7 @@ from kitchen_uc.tiles.source import row_codes
 _WIDE_BYTES = 16
 # It holds the largest group. An NPU rotates no more at a time.
 _LEAST_BLOCK = 1024
+_LINES = ("b_scale", "bias", "gate")
 
 
 def _line(name: str, view: View | None) -> dict[str, Any]:
@@ -42,8 +43,13 @@ def _multiply(
     def tiles(size: int) -> int:
         return divide_up(rows, size) * divide_up(columns, size)
 
+    lines = _line("b_scale", weight_scale) | _line("bias", bias) | _line("gate", gate)
+    lines["b_scale_column"] = lines["b_scale_column"] or None
+    # Beside a large tile, an NPU has no room for a line whose elements lie apart.
+    is_apart = any(lines[name] and lines[f"{name}_column"] not in (1, None) for name in _LINES)
     large, small = chip.codes
-    tile = small if rows <= small.rows or tiles(large.rows) <= chip.few_programs else large
+    is_few = rows <= small.rows or tiles(large.rows) <= chip.few_programs
+    tile = small if is_few or (chip.is_npu and is_apart) else large
     a_scale = a_scale.expand((*a.shape[:-1], 1))
     residual = residual and residual.expand(out.shape)
     unit = table_options(program, *(Axis.of(v, 0, -1) for v in (a, a_scale, residual) if v))["UNIT"]
@@ -58,8 +64,7 @@ def _multiply(
         arguments[f"{name.upper()}_UNMASKED"] = (
             chip.is_npu and type(arguments[f"{name}_{labels[0]}"]) is View
         )
-    arguments |= _line("b_scale", weight_scale) | _line("bias", bias) | _line("gate", gate)
-    arguments |= {"depth": weight.width, "a_odd": a_odd, "ROWS": tile.rows}
+    arguments |= lines | {"depth": weight.width, "a_odd": a_odd, "ROWS": tile.rows}
     arguments["DEPTH"] = tile.depth if a_odd is None else tile.depth // 2
     program.launch(source.int8_product, tiles(tile.rows), arguments, tile)
 
@@ -77,6 +82,7 @@ def _quantized(
     eps: float = 0.0,
 ) -> tuple[View, View]:
     """Return the codes and the scales of the rows of x."""
+    x, gain = program.loadable(x), gain and program.loadable(gain)
     group, leading = group or 1, x.shape[:-1]
     pitch = divide_up(width, _WIDE_BYTES) * _WIDE_BYTES
     codes, scales = program.scratch(*leading, pitch, dtype=torch.int8), program.scratch(*leading, 1)

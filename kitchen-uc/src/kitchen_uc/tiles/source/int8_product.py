@@ -29,6 +29,8 @@ def int8_product(
 ) -> None:  # fmt: skip
     """`depth` counts the bytes of a column of b, and `out` is contiguous.
 
+    Without `b_scale_column`, all columns have one scale.
+
     With `a_odd`, a byte of b holds two codes, and the high ones meet the codes of a that lie so
     much further on. Each goes to the matrix unit as 16 times itself, so no sign is extended.
     """
@@ -56,8 +58,11 @@ def int8_product(
     of_rows = load_line(
         a_scale, offsets(row, a_scale_row, has_row, UNIT), has_row, A_SCALE_UNMASKED
     )
-    of_columns = load_line(b_scale, offsets(column, b_scale_column), has_column)
-    result = sums.to(tl.float32) * (of_rows[:, None] * of_columns[None, :])
+    if b_scale_column is None:
+        of_columns = tl.load(b_scale).to(tl.float32)
+    else:
+        of_columns = load_line(b_scale, offsets(column, b_scale_column), has_column)[None, :]
+    result = sums.to(tl.float32) * (of_rows[:, None] * of_columns)
     if bias is not None:
         result += load_line(bias, offsets(column, bias_column), has_column)[None, :]
     if residual is not None:
