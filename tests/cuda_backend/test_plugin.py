@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import kitchen
 from cuda_backend.served import SERVED
 from kitchen.backend import PORTABLE, TensorMeta
 from kitchen.dispatch.explain import describe_call
-from kitchen_cuda import plugin
+from kitchen_cuda import kernels, plugin
 from kitchen_cuda.runtime import nvrtc
 
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
@@ -113,3 +114,30 @@ def test_rocm_declines_what_its_grid_cannot_hold(shape, monkeypatch):
         monkeypatch.setattr(torch.version, "hip", hip)
         (kernel,) = [k for k in plugin.kitchen_backend().kernels() if k.op is call.op]
         assert (kernel.accepts.decline(call) is None) == (hip is None)
+
+
+@pytest.mark.parametrize(
+    "function", [kitchen.store_kv_, kitchen.paged_attention, kitchen.decode_attention]
+)
+def test_rocm_takes_a_cache_of_any_size(function, monkeypatch):
+    def indices(*shape):
+        return on_the_gpu(*shape, dtype=torch.int32)
+
+    new = on_the_gpu(64, 8, 64)
+    pages, rows = on_the_gpu(2**20, 16, 8, 64), on_the_gpu(64, 8, 2**18, 64)
+    arguments = {
+        kitchen.store_kv_: (new, new, pages, pages, indices(64)),
+        kitchen.paged_attention: (new, pages, pages, indices(64, 2**14), indices(64)),
+        kitchen.decode_attention: (on_the_gpu(64, 8, 1, 64), rows, rows, indices(64)),
+    }
+    call = describe_call(function, *arguments[function])
+    monkeypatch.setattr(torch.version, "hip", "6.3")
+    (kernel,) = [k for k in plugin.kitchen_backend().kernels() if k.op is call.op]
+    assert kernel.accepts.decline(call) is None
+
+    grids = []
+    device = types.SimpleNamespace(multiprocessors=304)
+    device.bind = lambda entry, blocks, threads, shared_bytes: grids.append(blocks * threads)
+    (kernel,) = [k for k in kernels.table(lambda _: device, untested=False) if k.op is call.op]
+    kernel.prepare(call)
+    assert 0 < max(grids) < 2**20

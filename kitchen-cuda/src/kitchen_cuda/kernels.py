@@ -41,8 +41,13 @@ _LONGEST = 2**30
 
 
 def _decline_on_amd(call: Call) -> str | None:
-    """A grid there has under 2^32 threads. A kernel may take one an element, or 256 a row."""
-    for meta in call.tensors + call.outputs:
+    """A grid there has under 2^32 threads. A kernel may take one an element, or 256 a row.
+
+    No grid grows with a cache.
+    """
+    caches = ("k", "v") if call.op is ops.decode_attention else ("k_cache", "v_cache")
+    named = zip(call.op.signature.names, call.tensors, strict=False)
+    for meta in (*(meta for name, meta in named if name not in caches), *call.outputs):
         if meta is not None and (meta.numel > 4 * 10**9 or math.prod(meta.shape[:-1]) >= 2**24):
             return f"{meta} has too many elements or rows for one launch on ROCm"
     return None
