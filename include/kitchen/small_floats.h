@@ -18,8 +18,7 @@ struct SmallFloat {
   static constexpr unsigned kNan = Width == 8 ? 0x7f : 0;
   // As the bits of an fp32: the smallest normal number, and the largest finite one.
   static constexpr unsigned kLeastNormalBits = (128 - kBias) << 23;
-  static constexpr unsigned kLargestBits =
-      (Largest << (23 - FractionBits)) + ((127 - kBias) << 23);
+  static constexpr unsigned kLargestBits = (Largest << (23 - FractionBits)) + ((127 - kBias) << 23);
 
   unsigned char bits;
 };
