@@ -11,7 +11,15 @@ from kitchen.testing.checks import CHECKS
 
 pytestmark = pytest.mark.stand_in
 
-_FAMILIES = ("quant", "int8_product", "block_product", "cache", "int8_attention")
+_FAMILIES = (
+    "quant",
+    "int8_product",
+    "block_product",
+    "cache",
+    "int8_attention",
+    "vocabulary",
+    "binned",
+)
 WITHOUT_ASCEND_C = [op.name for op in ops if op.family in _FAMILIES]
 WITHOUT_ASCEND_C += ["paged_attention", "decode_attention"]
 CORE = {op.name for op in ops if op.reference.__module__.startswith("kitchen.")}

@@ -73,7 +73,10 @@ def test_fused_rope_equals_unfused(serve, randn, dtype, suffix, width):
     )
 
 
-@pytest.mark.parametrize("op", [op for op in ops if op.writes and op.samples], ids=repr)
+_NAMES = {op.name for op in ops}
+
+
+@pytest.mark.parametrize("op", [op for op in ops if op.writes and op.name[:-1] in _NAMES], ids=repr)
 def test_in_place_equals_out_of_place(serve, device, op):
     for sample in samples_of(op).valid:
         twin = getattr(kitchen, sample.function.__name__.removesuffix("_"))

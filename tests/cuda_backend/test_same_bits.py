@@ -10,6 +10,7 @@ import kitchen
 from cpu.bits import FLOATS, same_bits
 from devices import calls, inference_calls
 from integrations.conftest import LLAMA_CALLS, build  # noqa: F401 (a fixture)
+from kitchen.gradients.sums import Sums
 from kitchen.ops import vocabulary as steps
 from kitchen_cuda.families import convrot, linear_logp
 
@@ -33,7 +34,20 @@ def shards(make):
         yield functools.partial(in_shards, ranks=ranks), make(2, 2, ranks * width), targets
 
 
-FAMILIES = [*calls.FAMILIES, *inference_calls.FAMILIES, shards]
+def in_bins(addends):
+    """The powers raise the bins of some sums as the addends come."""
+    powers = 2.0 ** (torch.arange(addends.numel()).view(addends.shape) * 37 % 200 - 100)
+    sums = Sums.zeros(1, addends.shape[1], addends.device)
+    for some in (addends.detach().float() * powers.to(addends.device)).split(2):
+        sums.add(some)
+    return *sums, sums.total(addends.dtype)
+
+
+def binned(make):
+    yield in_bins, make(5, make.size(300, 700))
+
+
+FAMILIES = [*calls.FAMILIES, *inference_calls.FAMILIES, shards, binned]
 
 
 @pytest.fixture

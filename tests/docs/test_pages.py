@@ -88,7 +88,8 @@ def test_the_readme_links_to_every_page():
 
 def test_the_ops_page_gives_the_signature_of_every_function():
     text = (ROOT / "docs/ops.md").read_text()
-    public = [op for op in ops if op.family != "vocabulary"]  # Steps of `kitchen.distributed`.
+    # These are steps of `kitchen.distributed` and `invariant_gradients`.
+    public = [op for op in ops if op.family not in ("vocabulary", "binned")]
     functions = {name: function for op in public for name, function in op.functions.items()}
     missing = []
     for name, function in functions.items():
