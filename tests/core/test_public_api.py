@@ -11,7 +11,7 @@ from kitchen.backend import ops
 
 MODULES = pytest.mark.parametrize(
     "module",
-    [kitchen, kitchen.backend, kitchen.nn, kitchen.quant],
+    [kitchen, kitchen.backend, kitchen.distributed, kitchen.nn, kitchen.quant],
     ids=lambda module: module.__name__,
 )
 

@@ -52,27 +52,29 @@ def fresh_dynamo():
     torch.compiler.reset()
 
 
+def small_model(family="llama", **options):
+    """Build a small model of a family. No parameter keeps its default, which hides mistakes."""
+    import transformers
+
+    small, auto = SMALL, transformers.AutoModelForCausalLM
+    if family == "t5":
+        small, auto = SMALL_T5, transformers.AutoModelForSeq2SeqLM
+    if family == "gpt2":
+        small = {name: value for name, value in SMALL.items() if "key_value" not in name}
+        small |= dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+    model = auto.from_config(transformers.AutoConfig.for_model(family, **small | options))
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if not parameter.is_meta:
+                parameter.normal_(0, 0.6 if parameter.ndim == 1 else 0.15, generator=generator)
+    return model.eval()
+
+
 @pytest.fixture
 def build():
-    """Builds a small model of a family. No parameter keeps its default, which hides mistakes."""
-    transformers = pytest.importorskip("transformers")
-
-    def build(family="llama", **options):
-        small, auto = SMALL, transformers.AutoModelForCausalLM
-        if family == "t5":
-            small, auto = SMALL_T5, transformers.AutoModelForSeq2SeqLM
-        if family == "gpt2":
-            small = {name: value for name, value in SMALL.items() if "key_value" not in name}
-            small |= dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
-        model = auto.from_config(transformers.AutoConfig.for_model(family, **small | options))
-        generator = torch.Generator().manual_seed(1)
-        with torch.no_grad():
-            for parameter in model.parameters():
-                if not parameter.is_meta:
-                    parameter.normal_(0, 0.6 if parameter.ndim == 1 else 0.15, generator=generator)
-        return model.eval()
-
-    return build
+    pytest.importorskip("transformers")
+    return small_model
 
 
 @pytest.fixture

@@ -1,15 +1,19 @@
 """Kitchen: PyTorch operators with one definition, the fastest kernel and the same bits."""
 
+from pkgutil import resolve_name as _resolve_name
 from typing import TYPE_CHECKING
 
 from kitchen import nn, quant
 from kitchen._version import __version__
+from kitchen.dispatch import library as _library
 from kitchen.dispatch import registry as _registry
 from kitchen.dispatch.explain import explain
 from kitchen.dispatch.modes import deterministic, use
 from kitchen.dispatch.registry import backends
 from kitchen.dispatch.selection import NoKernelError
 from kitchen.dispatch.tracing import trace
+from kitchen.ops import binned as _binned  # noqa: F401 (ops with no public function)
+from kitchen.ops import vocabulary as _vocabulary  # noqa: F401
 from kitchen.ops.activation import add, geglu, gelu, silu, swiglu
 from kitchen.ops.attention import (
     attention,
@@ -47,17 +51,26 @@ from kitchen.ops.softmax import causal_softmax
 from kitchen.ops.tokens import embedding, linear_logp, logp
 
 _registry.builtin.update(torch="kitchen.builtin.fused", reference="kitchen.builtin.reference")
+_library.subclass_callers["DTensor"] = "kitchen.distributed.dtensors:call"
 
 if TYPE_CHECKING:
+    from kitchen import distributed
+    from kitchen.gradients import invariant_gradients
     from kitchen.integrations.patching import patch, unpatch
+    from kitchen.integrations.verification import verify
 else:
+    # Loaded on first use, so that `import kitchen` does not pay for them.
+    _LATER = {
+        "distributed": "kitchen.distributed",
+        "invariant_gradients": "kitchen.gradients:invariant_gradients",
+        "patch": "kitchen.integrations.patching:patch",
+        "unpatch": "kitchen.integrations.patching:unpatch",
+        "verify": "kitchen.integrations.verification:verify",
+    }
 
     def __getattr__(name):
-        # Loaded on first use, so that `import kitchen` does not pay for them.
-        if name in ("patch", "unpatch"):
-            from kitchen.integrations import patching
-
-            return getattr(patching, name)
+        if name in _LATER:
+            return _resolve_name(_LATER[name])
         raise AttributeError(f"module 'kitchen' has no attribute {name!r}")
 
     def __dir__():
@@ -86,12 +99,14 @@ __all__ = [
     "decode_attention",
     "det_gemm",
     "deterministic",
+    "distributed",
     "embedding",
     "explain",
     "geglu",
     "gelu",
     "gemm",
     "int8_attention",
+    "invariant_gradients",
     "layer_norm",
     "linear",
     "linear_logp",
@@ -121,4 +136,5 @@ __all__ = [
     "unpatch",
     "use",
     "varlen_positions",
+    "verify",
 ]

@@ -32,9 +32,18 @@ class Saved:
         """Describe an argument that the backward pass names in `describes`."""
         return self._metas[name]
 
+    def without(self, *names: str) -> Saved:
+        """Return a copy that does not want the gradients of these arguments."""
+        narrowed = Saved()
+        narrowed.__dict__ = vars(self) | {"_wanted": self._wanted.difference(names)}
+        return narrowed
+
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
+
+
+Formula = Callable[..., Mapping[str, Tensor | None]]
 
 
 class Backward(NamedTuple):
@@ -50,10 +59,37 @@ class Backward(NamedTuple):
         describes: The arguments whose metadata is needed, without keeping their memory.
     """
 
-    formula: Callable[..., Mapping[str, Tensor | None]]
+    formula: Formula
     saves: tuple[str, ...] | Callable[[frozenset[str]], tuple[str, ...]] = ()
     results: tuple[str, ...] = ()
     describes: tuple[str, ...] = ()
+
+
+class Variant(NamedTuple):
+    """Another way to an op's results and gradients, such as one that several ranks share.
+
+    Attributes:
+        forward: Returns the results. Gradients are off while it runs.
+        formula: As in `Backward`. It gets what the op itself saves.
+        columns_across: The process group that shares out the rows of the op's weight.
+    """
+
+    forward: Callable[[], Any]
+    formula: Formula
+    columns_across: Any = None
+
+
+class Recorded(NamedTuple):
+    """A call as autograd records it. The thread's diverter may return another formula for it.
+
+    That one is called even if no result has a gradient.
+    """
+
+    op: Op
+    arguments: Mapping[str, Any]
+    node: Any
+    formula: Formula
+    columns_across: Any
 
 
 class _Recipe(NamedTuple):
@@ -81,7 +117,9 @@ def _node_functions(op: Op) -> tuple[Callable[..., None], Callable[..., Any]]:
         returns = tuple(names[i] if needed else None for i, needed in enumerate(needs))
         return recipes.setdefault(needs, _Recipe(wanted, saves, places, returns))
 
-    def keep(ctx: Any, arguments: tuple[Any, ...], mode: str, output: Any) -> None:
+    def keep(
+        ctx: Any, arguments: tuple[Any, ...], mode: str, output: Any, variant: Variant | None = None
+    ) -> None:
         recipe = recipes.get(ctx.needs_input_grad) or make_recipe(ctx.needs_input_grad)
         values = arguments + (output if returns_tuple else (output,))
         ctx.save_for_backward(*[values[place] for place in recipe.places])
@@ -90,23 +128,30 @@ def _node_functions(op: Op) -> tuple[Callable[..., None], Callable[..., Any]]:
         if rule.describes:
             described = {name: arguments[names.index(name)] for name in rule.describes}
             attributes["_metas"] = {name: describe(value) for name, value in described.items()}
+        formula, diverted = (variant or rule).formula, None
+        if modes.state.diverter:
+            named = dict(zip(names, arguments, strict=True))
+            across = variant and variant.columns_across
+            diverted = modes.state.diverter(Recorded(op, named, ctx, formula, across))
         # A `use` block that was narrowed to this op also binds whatever its backward pass calls.
-        ctx.kept = (recipe, attributes, f"{mode}backward={op.name};" if " ops=" in mode else mode)
+        mode = f"{mode}backward={op.name};" if " ops=" in mode else mode
+        ctx.kept = (recipe, attributes, mode, diverted or formula, bool(diverted))
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        recipe, attributes, mode = ctx.kept
+        recipe, attributes, mode, formula, is_diverted = ctx.kept
         for grad in grads:
             if grad is not None:
                 break
         else:
-            return (None,) * len(recipe.returns)
+            if not is_diverted:
+                return (None,) * len(recipe.returns)
         saved = Saved()
         saved.__dict__ = dict(zip(recipe.saves, ctx.saved_tensors), **attributes)  # noqa: B905
         if mode:
             with modes.Block(mode):
-                gradients = rule.formula(saved, *grads)
+                gradients = formula(saved, *grads)
         else:
-            gradients = rule.formula(saved, *grads)
+            gradients = formula(saved, *grads)
         return tuple(map(gradients.get, recipe.returns))
 
     return keep, backward
@@ -129,7 +174,7 @@ def describe(tensor: Tensor | None) -> TensorMeta | None:
 
 
 class Nodes:
-    """The two ways in which autograd records an op. Each takes the op's arguments.
+    """The ways in which autograd records an op. Each takes the op's arguments.
 
     `eager` is for plain tensors that no tracer watches, and takes a third of the time. `traced`
     serves the torch.library op, and also takes the mode and a function that runs the op.
@@ -148,6 +193,11 @@ class Nodes:
             keep(ctx, inputs[:-2], inputs[-2], output)
             return output
 
+        def varied(ctx: Any, *inputs: Any) -> Any:
+            output = inputs[-1].forward()
+            keep(ctx, inputs[:-1], modes.state.mode, output, inputs[-1])
+            return output
+
         def function(forward: Callable[..., Any]) -> Callable[..., Any]:
             methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
             defined: Any = type(f"kitchen_{op.name}", (torch.autograd.Function,), methods)
@@ -157,3 +207,10 @@ class Nodes:
 
         self.eager = function(eager)
         self.traced = function(traced)
+        self._varied = function(varied)
+
+    def varied(self, arguments: tuple[Any, ...], variant: Variant) -> Any:
+        """Run a variant of the op, and record it if a gradient will be needed."""
+        if will_differentiate(*arguments):
+            return self._varied(*arguments, variant)
+        return variant.forward()

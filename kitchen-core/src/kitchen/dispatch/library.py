@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     from kitchen.dispatch.op import Op
 
 _library = torch.library.Library("kitchen", "FRAGMENT")
+
+#: What runs an op on a tensor subclass of this name, as "module:function". It is imported on use.
+subclass_callers: dict[str, str] = {}
 
 
 class OnlyMetadataError(TypeError):
@@ -131,10 +135,16 @@ def _refuse_derivatives(op: Op, arguments: tuple[Any, ...]) -> None:
                 )
 
 
+def _call_on_subclass(name: str, op: Op, arguments: tuple[Any, ...]) -> Any:
+    return pkgutil.resolve_name(subclass_callers[name])(op, *arguments)
+
+
 def call_through_torch(op: Op, *arguments: Any) -> Any:
     """Call the torch.library op, after refusing what PyTorch would mishandle or word badly."""
     for parameter, value in zip(op.signature.tensors, arguments, strict=False):
         if isinstance(value, Tensor):
+            if type(value).__name__ in subclass_callers:
+                return _call_on_subclass(type(value).__name__, op, arguments)
             if value.layout != torch.strided or value.is_nested:
                 came = "nested" if value.is_nested else value.layout
                 raise TypeError(f"`{parameter.name}` must be a strided tensor, but is {came}")

@@ -14,11 +14,12 @@ Exported graphs hold these strings, so a clause must keep its meaning.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 from torch.compiler import is_dynamo_compiling
@@ -37,6 +38,8 @@ class _State(threading.local):
     def __init__(self) -> None:
         self.mode = ""
         self.outer: tuple[str, ...] = ()
+        #: Sees each call that autograd records: see `autograd.Recorded`.
+        self.diverter: Callable[[Any], Any] | None = None
 
 
 state = _State()
@@ -85,7 +88,18 @@ def joined(outer: str, inner: str) -> str:
 
 
 def _bind_current_mode(function: Callable[..., Any]) -> Callable[..., Any]:
-    return Block(state.mode)(function) if state.mode else function
+    function = Block(state.mode)(function) if state.mode else function
+    return diverting(state.diverter)(function) if state.diverter else function
+
+
+@contextlib.contextmanager
+def diverting(diverter: Callable[[Any], Any] | None) -> Iterator[None]:
+    """Give the thread another diverter for a while."""
+    outer, state.diverter = state.diverter, diverter
+    try:
+        yield
+    finally:
+        state.diverter = outer
 
 
 def deterministic(level: Level = "invariant") -> Block:

@@ -77,7 +77,7 @@ class Op:
         self.misses = 0
         self.routes: dict[tuple[Any, ...], Route] = {}
         self.torch_op = library.register(self)
-        self.call = shortcut.deferred_caller(self) if name.endswith("_backward") else self.caller()
+        self.call = self.caller() if backward or writes else shortcut.deferred_caller(self)
         registry.add_op(self)
 
     @functools.cached_property

@@ -139,7 +139,8 @@ def make_caller(op: Op, spelling: Mapping[str, str]) -> Callable[..., Any]:
 def deferred_caller(op: Op) -> Callable[..., Any]:
     """Return one that is written out on first use, so that `import kitchen` does not pay for it.
 
-    The further step suits a backward op, whose time is autograd's.
+    The further step suits a backward op, whose time is autograd's, and the ops on whole weights
+    and caches. None of those has a backward pass.
     """
     made = functools.cache(functools.partial(make_caller, op, {}))
 

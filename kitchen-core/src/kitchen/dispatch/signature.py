@@ -82,6 +82,15 @@ def _hints(reference: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
+def _names(reference: Callable[..., Any]) -> tuple[str, ...]:
+    """Those of `inspect.signature`, which would take almost as long."""
+    if inspect.isfunction(reference) and not vars(reference):
+        code = reference.__code__
+        if not code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+            return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return tuple(inspect.signature(reference).parameters)
+
+
 @functools.cache
 def _compiled(annotation: str) -> CodeType:
     return compile(annotation, "<annotation>", "eval")
@@ -92,7 +101,7 @@ class Signature:
 
     def __init__(self, owner: str, reference: Callable[..., Any], writes: Sequence[str]) -> None:
         hints = _hints(reference)
-        self.names = tuple(inspect.signature(reference).parameters)
+        self.names = _names(reference)
         self.parameters = tuple(_parameter(owner, name, hints.get(name)) for name in self.names)
         self.tensor_count = sum(parameter.is_tensor for parameter in self.parameters)
         self.tensors = self.parameters[: self.tensor_count]

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from kitchen.dispatch import modes
+from kitchen.dispatch.autograd import Saved, Variant
 from kitchen.dispatch.explain import describe_call
 from kitchen.dispatch.kernel import PORTABLE_ORDER
 from kitchen.dispatch.op import Op
@@ -26,6 +26,7 @@ from kitchen.distributed.exchange import Group, gathered, parts_of, resolved, tr
 from kitchen.ops.precision import compute_dtype, is_autocasting, lowered
 from kitchen.ops.product import PARTS, linear_op, linear_weight_backward_op
 from kitchen.ops.tokens import (
+    backward_arguments,
     linear_logp,
     linear_logp_backward_op,
     linear_logp_op,
@@ -314,28 +315,30 @@ _GATHERED: dict[Op, _Passes] = {
 }
 
 
-class _VocabularyParallel(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, passes: _Passes, shard: _Shard, *inputs: Any) -> Any:
-        logps, entropy, statistics = passes[0](shard, *inputs)
-        shape = inputs[0].shape
-        entropy = entropy if shard.return_entropy else None
-        ctx.save_for_backward(entropy, statistics, *inputs)
-        ctx.set_materialize_grads(False)
-        ctx.kept = passes[1], shard, modes.state.mode
+def _variant(op: Op, passes: _Passes, shard: _Shard, tensors: dict[str, Any]) -> Variant:
+    def forward() -> tuple[Tensor | None, ...]:
+        logps, entropy, statistics = passes[0](shard, *tensors.values())
+        results = (logps, entropy if shard.return_entropy else None, statistics)
+        shape = tensors["targets"].shape
         # Autograd would forbid writing to a result that is a view.
-        return tuple(None if t is None else t.view(shape).clone() for t in (logps, entropy))
+        return tuple(None if t is None else t.view((*shape, *t.shape[1:])).clone() for t in results)
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None) -> _Gradients:
-        gradients, shard, mode = ctx.kept
-        entropy, statistics, *inputs = ctx.saved_tensors
-        grad = statistics.new_zeros(len(statistics)) if grad is None else grad.flatten()
-        grad_entropy = None if grad_entropy is None else grad_entropy.flatten()
+    names = tuple(tensors)
+
+    def formula(saved: Saved, *grads: Tensor | None) -> dict[str, Tensor | None]:
+        wanted = tuple(map(saved.wants, names[1:]))
+        if not any(wanted):
+            return {}
+        grad, grad_entropy, *_, entropy, statistics, _, _ = backward_arguments(
+            op, saved, *grads[:2]
+        )
+        tokens, axes = saved.targets.numel(), saved.targets.ndim
         kept = _Kept(grad, grad_entropy, entropy, statistics)
-        with modes.Block(mode):
-            return None, None, None, *gradients(shard, kept, ctx.needs_input_grad[3:], *inputs)
+        kept = kept.map(lambda tensor: tensor.reshape((tokens, *tensor.shape[axes:])))
+        gradients = passes[1](shard, kept, wanted, *(getattr(saved, name) for name in names))
+        return dict(zip(names[1:], gradients, strict=True))
+
+    return Variant(forward, formula, columns_across=shard.group)
 
 
 def _is_deterministic() -> bool:
@@ -350,6 +353,7 @@ def _is_portable(op: Op, device: torch.device) -> bool:
     return all({c.order for c in route.candidates} == {PORTABLE_ORDER} for route in routes)
 
 
+@torch.compiler.disable
 def _run(
     function: Callable[..., Any], group: Group, tensors: dict[str, Any], options: dict[str, Any]
 ) -> Any:
@@ -375,8 +379,10 @@ def _run(
     with modes.Block(f"backward={call.op.name};" if " ops=" in modes.state.mode else ""):
         gathers = _is_deterministic() and not _is_portable(call.op, call.device)
         passes = (_GATHERED if gathers else _IN_SHARDS)[call.op]
-        results = _VocabularyParallel.apply(passes, shard, *tensors.values())
-    return results if shard.return_entropy else results[0]
+        inputs = [tensors[parameter.name] for parameter in call.op.signature.tensors]
+        arguments = (*inputs, *call.scalars[:3], True)
+        results = call.op.nodes.varied(arguments, _variant(call.op, passes, shard, tensors))
+    return results[:2] if shard.return_entropy else results[0]
 
 
 def vocabulary_parallel_logp(

@@ -167,7 +167,7 @@ linear_weight_backward_op = Op(
 )
 
 
-def _linear_gradients(saved: Saved, grad: Tensor) -> Gradients:
+def linear_gradients(saved: Saved, grad: Tensor) -> Gradients:
     gradients: Gradients = {}
     if saved.wants("x"):
         gradients["x"] = linear_op.call(grad, saved.weight.T, None, saved.meta("x").dtype, PARTS)
@@ -236,7 +236,7 @@ linear_op = Op(
     family="product",
     reference=_linear,
     check=_check_linear,
-    backward=_each_for_the_other("x", "weight", _linear_gradients, "bias"),
+    backward=_each_for_the_other("x", "weight", linear_gradients, "bias"),
     samples=_SAMPLES + "linear",
 )
 gemm_op = Op(

@@ -372,11 +372,13 @@ linear_logp_backward_op = Op(
 
 
 def _embedding_gradients(saved: Saved, grad: Tensor) -> Gradients:
+    if not saved.wants("weight"):
+        return {}
     rows = saved.meta("weight").shape[0]
     return {"weight": embedding_backward_op.call(grad, saved.ids, rows, saved.padding_idx)}
 
 
-def _backward_arguments(
+def backward_arguments(
     op: Op, saved: Saved, grad: Tensor | None, grad_entropy: Tensor | None
 ) -> tuple[Any, ...]:
     """Return the arguments that both backward ops start with."""
@@ -392,12 +394,14 @@ def _backward_arguments(
 
 
 def _logp_gradients(saved: Saved, *grads: Tensor | None) -> Gradients:
-    return {"logits": logp_backward_op.call(*_backward_arguments(logp_op, saved, *grads[:2]))}
+    return {"logits": logp_backward_op.call(*backward_arguments(logp_op, saved, *grads[:2]))}
 
 
 def _linear_logp_gradients(saved: Saved, *grads: Tensor | None) -> Gradients:
     names = ("hidden", "weight", "bias")
-    arguments = _backward_arguments(linear_logp_op, saved, *grads[:2])
+    if not any(map(saved.wants, names)):
+        return {}
+    arguments = backward_arguments(linear_logp_op, saved, *grads[:2])
     gradients = linear_logp_backward_op.call(*arguments, *map(saved.wants, names))
     return dict(zip(names, gradients, strict=True))
 

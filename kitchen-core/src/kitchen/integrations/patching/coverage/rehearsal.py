@@ -102,7 +102,8 @@ def _text(model: nn.Module) -> dict[str, Any]:
     if isinstance(vars(model).get("_loss_function"), Attribute):
         offered["labels"] = ids
     names = inspect.signature(type(model).forward).parameters
-    return {name: value for name, value in offered.items() if name in names}
+    # A wrapper, as PEFT's, may hand on whatever it gets.
+    return {name: value for name, value in offered.items() if name in names or name == "input_ids"}
 
 
 def _guessed_input(model: nn.Module) -> tuple[Tensor]:

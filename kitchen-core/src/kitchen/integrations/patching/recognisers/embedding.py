@@ -12,7 +12,11 @@ from torch.overrides import TorchFunctionMode
 from kitchen.integrations.patching.mode import KERNEL_DTYPES, refuse_if_deterministic
 from kitchen.integrations.patching.overlay import names_used
 from kitchen.integrations.patching.recogniser import Function, Replacement, Site, UnconfirmedError
-from kitchen.integrations.patching.recognisers.linear import PLAIN_WEIGHTS, describe_weight
+from kitchen.integrations.patching.recognisers.linear import (
+    PLAIN_WEIGHTS,
+    describe_weight,
+    is_sharded,
+)
 from kitchen.ops.tokens import embedding_op
 
 _OPTIONS = "it has `max_norm`, `scale_grad_by_freq` or `sparse`"
@@ -63,7 +67,8 @@ def _has_options(options: dict[str, Any]) -> bool:
 
 
 def _obstacle(module: nn.Embedding, weight: Tensor) -> str | None:
-    if type(weight) not in PLAIN_WEIGHTS or weight.dtype not in KERNEL_DTYPES:
+    is_ours = type(weight) in PLAIN_WEIGHTS or is_sharded(module)
+    if not is_ours or weight.dtype not in KERNEL_DTYPES:
         return describe_weight(weight)
     if module.max_norm is not None or module.scale_grad_by_freq or module.sparse:
         return _OPTIONS

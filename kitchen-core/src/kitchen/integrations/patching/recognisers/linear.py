@@ -56,7 +56,8 @@ class Linear(Replacement):
                 weight, bias = parameters["weight"], parameters["bias"]
             else:
                 weight, bias = module.weight, getattr(module, "bias", None)
-            if type(weight) not in PLAIN_WEIGHTS or weight.dtype not in KERNEL_DTYPES:
+            is_ours = type(weight) in PLAIN_WEIGHTS or is_sharded(module)
+            if not is_ours or weight.dtype not in KERNEL_DTYPES:
                 refuse_if_deterministic(module, describe_weight(weight))
                 return stock(module, x)
             if is_autocasting():
@@ -72,7 +73,17 @@ class Linear(Replacement):
         return forward
 
 
+def is_sharded(module: nn.Module) -> bool:
+    """Has a style of `kitchen.distributed` made its weight a DTensor?"""
+    return "_kitchen_sharded" in vars(module)
+
+
 def describe_weight(weight: Tensor) -> str:
+    if hasattr(weight, "device_mesh"):
+        return (
+            "its weight is a DTensor, which PyTorch sums over in its own order. Patch first, and"
+            " then shard with FSDP2 or the styles of kitchen.distributed"
+        )
     return f"its weight is a {type(weight).__name__} of {weight.dtype}"
 
 
@@ -85,7 +96,7 @@ def recognise(site: Site) -> Linear | None:
     else:
         return None
     weight = module._parameters.get("weight")
-    if weight is not None and type(weight) not in PLAIN_WEIGHTS:
+    if weight is not None and type(weight) not in PLAIN_WEIGHTS and not is_sharded(module):
         raise UnconfirmedError(describe_weight(weight))
     return replace(linear, head=is_head(site))
 

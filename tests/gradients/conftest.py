@@ -1,0 +1,1 @@
+from integrations.conftest import build  # noqa: F401
