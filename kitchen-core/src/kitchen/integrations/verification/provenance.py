@@ -1,0 +1,106 @@
+"""What a report says of its model, its machine and its canonical run. It names no host or user."""
+
+from __future__ import annotations
+
+import datetime
+import hashlib
+import json
+import os
+import platform
+from typing import Any
+
+import torch
+from torch import nn
+
+from kitchen._version import __version__
+from kitchen.dispatch import registry
+from kitchen.dispatch.meta import dtype_name
+from kitchen.integrations.verification import digests
+from kitchen.integrations.verification.comparison import digests_of
+from kitchen.integrations.verification.recorder import Recording
+from kitchen.integrations.verification.running import Run
+from kitchen.integrations.verification.settings import Settings
+from kitchen.integrations.verification.tokens import Tokens
+
+_CHECKSUM_DIGITS = 16
+
+
+def describe(
+    name: str,
+    model: nn.Module,
+    weights: str,
+    dtype: torch.dtype,
+    settings: Settings,
+    batch_size: int,
+) -> dict[str, Any]:
+    config: Any = model.config
+    return {
+        "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "model": {
+            "name": name,
+            "type": type(model).__name__,
+            "parameters": sum(parameter.numel() for parameter in model.parameters()),
+            "weights": weights,
+            "config": json.loads(config.to_json_string()),
+        },
+        "settings": {
+            "stock": settings.stock,
+            "deterministic": None if settings.stock else settings.deterministic,
+            "dtype": dtype_name(dtype),
+            "device": str(settings.device),
+            "backends": list(settings.backends),
+            "batch_size": batch_size,
+        },
+        "machine": _machine(settings.device),
+    }
+
+
+def _machine(device: torch.device) -> dict[str, Any]:
+    import transformers
+
+    on_host = device.type == "cpu"
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.processor(),
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "device_name": None if on_host else torch.get_device_module(device).get_device_name(device),
+        "versions": {
+            "kitchen": __version__,
+            "torch": str(torch.__version__),
+            "transformers": transformers.__version__,
+            "python": platform.python_version(),
+        },
+        "backends": {
+            info.name: {"version": info.version, "description": info.description}
+            for info in registry.backends()
+            if info.available
+        },
+    }
+
+
+def canonical(tokens: Tokens, run: Run) -> dict[str, Any]:
+    """Return all that another machine needs to repeat the run and to compare its own."""
+    logprobs = run.logprobs
+    sequences = [
+        {
+            "token_ids": list(sequence.ids),
+            "prompt_tokens": sequence.prompt,
+            "logprobs": None if logprobs is None else logprobs[tokens.slots(index)].tolist(),
+        }
+        for index, sequence in enumerate(tokens.sequences)
+    ]
+    return {
+        "sequences": sequences,
+        "logprobs": None if logprobs is None else digests.digest([logprobs]),
+        "gradients": None if run.gradients is None else digests_of(run.gradients),
+        "modules": module_digests(run.recording),
+    }
+
+
+def module_digests(recording: Recording) -> dict[str, dict[str, str]]:
+    found: dict[str, dict[str, str]] = {}
+    for (module, side), checksums in recording.checksums.items():
+        digest = hashlib.sha256(checksums).hexdigest()
+        found.setdefault(module, {})[side] = digest[:_CHECKSUM_DIGITS]
+    return found
