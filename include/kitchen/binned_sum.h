@@ -1,47 +1,71 @@
 // A sum of fp32 numbers whose bits do not depend on their order: the exact totals of the addends'
 // bits in the highest bin of 27 that any has reached, and in the one below it.
 //
-// Nothing here branches on a float, so that a compiler can run a loop of it on vectors.
+// `Types` names `Float`, `Int` and `Int64`, which may be vectors, and converts between them.
 #pragma once
 
-#include "portable_math.h"
 #include "storage.h"
 
 namespace kitchen {
 
-template <class Int64>
+template <class Types>
 struct BinnedSum {
-  static constexpr int kBits = 27;
-  static constexpr int kHighest = 9;
-  static constexpr int kBeyond = kHighest + 1;  // The bin of infinity and NaN.
+  using Float = typename Types::Float;
+  using Int = typename Types::Int;
+  using Int64 = typename Types::Int64;
 
   Int64 high, low;
-  int bin;
+  Int bin;
 
-  KITCHEN_INLINE void add(float addend) {
-    const unsigned bits = portable::to_bits(addend);
-    const int exponent = bits >> 23 & 255;
-    // For these exponents that is (exponent - 1) / kBits, and 0 for a subnormal number.
-    const int reached = ((exponent * 2428 - (exponent ? 2428 : 0)) >> 16) + (exponent == 255);
-    const int rise = reached - bin;
-    low = rise <= 0 ? low : (rise == 1) & (reached < kBeyond) ? high : 0;
-    high = rise <= 0 ? high : 0;
-    bin = rise <= 0 ? bin : reached;
+  KITCHEN_INLINE void add(Float addend) {
+    const Int bits = __builtin_bit_cast(Int, addend);
+    const Int exponent = bits >> 23 & 255;
+    // For these exponents, the product divides by kBits.
+    const Int reached = ((exponent + above(exponent, 0)) * 2428 >> 16) - above(exponent, 254);
+    const Int rise = reached - bin, rises = above(rise, 0);
+    const Int steps_down = rises & ~above(rise, 1) & ~above(reached, kHighest);
+    bin += rise & rises;
 
-    const float finite = portable::from_bits(bits & -unsigned{bin < kBeyond});
-    const float scaled = finite * portable::from_bits((254 - unit_exponent()) << 23);
-    const int whole = static_cast<int>(scaled);
-    high += whole;
-    low += static_cast<int>((scaled - static_cast<float>(whole)) * 0x1p27f);
+    const Int finite = bits & ~above(bin, kHighest);
+    const Float scaled = as_float(finite) * as_float((254 - unit_exponent()) << 23);
+    const Int whole = to<Int>(scaled);
+    const Int rest = to<Int>((scaled - to<Float>(whole)) * 0x1p27f);
+    const Int64 stays = to<Int64>(~rises);
+    low = (low & stays) + (high & to<Int64>(steps_down)) + to<Int64>(rest);
+    high = (high & stays) + to<Int64>(whole);
   }
 
-  KITCHEN_INLINE float total() const {
-    const float units = static_cast<float>(high) + static_cast<float>(low) * 0x1p-27f;
-    return units * portable::from_bits(bin < kBeyond ? unit_exponent() << 23 : kCanonicalNan);
+  KITCHEN_INLINE Float total() const {
+    const Int nan = above(bin, kHighest) & static_cast<int>(kCanonicalNan);
+    return (to<Float>(high) + to<Float>(low) * 0x1p-27f) * as_float(unit_exponent() << 23 | nan);
   }
 
-  KITCHEN_INLINE unsigned unit_exponent() const {
-    return (bin < 0 ? 0 : bin > kHighest ? kHighest : bin) * kBits + 1;
+  static constexpr int kBits = 27;
+  static constexpr int kHighest = 9;  // The next bin is that of infinity and NaN.
+
+  // All ones where `x > limit`, and otherwise 0.
+  KITCHEN_INLINE static Int above(Int x, int limit) { return (limit - x) >> 31; }
+  KITCHEN_INLINE static Float as_float(Int bits) { return __builtin_bit_cast(Float, bits); }
+
+  template <class To, class From>
+  KITCHEN_INLINE static To to(From x) {
+    return Types::template converted<To>(x);
+  }
+
+  KITCHEN_INLINE Int unit_exponent() const {
+    const Int clamped = (bin & above(bin, 0)) - ((bin - kHighest) & above(bin, kHighest));
+    return clamped * kBits + 1;
+  }
+};
+
+struct OneNumber {
+  using Float = float;
+  using Int = int;
+  using Int64 = long long;
+
+  template <class To, class From>
+  KITCHEN_INLINE static To converted(From x) {
+    return static_cast<To>(x);
   }
 };
 

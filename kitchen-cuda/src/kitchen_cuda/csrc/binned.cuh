@@ -16,7 +16,7 @@ KITCHEN_INLINE T& entry(const Tensor& vector, Index index) {
   return reinterpret_cast<T*>(vector.data)[index * vector.step()];
 }
 
-KITCHEN_INLINE BinnedSum<Index> sum_at(const BinnedSums& call, Index index) {
+KITCHEN_INLINE BinnedSum<OneNumber> sum_at(const BinnedSums& call, Index index) {
   return {entry<Index>(call.highs, index), entry<Index>(call.lows, index),
           entry<signed char>(call.bins, index)};
 }
@@ -26,7 +26,7 @@ KITCHEN_INLINE void binned_add(const BinnedSums& call) {
   if (index >= call.highs.width()) {
     return;
   }
-  BinnedSum<Index> sum = sum_at(call, index);
+  BinnedSum<OneNumber> sum = sum_at(call, index);
   const float* const addends = &entry<float>(call.floats, index);
   for (Index row = 0; row < call.floats.shape[kRank - 2]; ++row) {
     sum.add(addends[row * call.floats.strides[kRank - 2]]);
