@@ -31,7 +31,7 @@ def in_a_tree(size, shape, dtype):
 def reduce_everything(group):
     rank, size = group.rank(), group.size()
     for dtype in (torch.float32, torch.bfloat16, torch.float64, torch.int32):
-        for shape in ((), (0, 3), (5, 3), (7, 3001)):
+        for shape in ((), (0, 3), (5, 3), (7, 3001), (2, 100_001)):
             x = addend(rank, shape, dtype)
             laid = x.mT.contiguous().mT if shape and rank % 2 else x.clone()
             got = distributed.all_reduce(laid, group=group)

@@ -23,6 +23,8 @@ Group = dist.ProcessGroup | None
 
 # Up to here the time is latency, so every rank gets all the addends, in one step.
 _SMALL_BYTES = 1 << 15
+# On a CPU, partial sums of so many elements stay in the cache.
+_BLOCK = 1 << 16
 
 
 def resolved(group: Group) -> dist.ProcessGroup:
@@ -116,9 +118,10 @@ def _gather(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     return _gather_in_place(stacked, group)
 
 
-def _exchange(x: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
+def _exchange(x: Tensor, group: dist.ProcessGroup, room: Tensor | None = None) -> list[Tensor]:
+    """The others' entries arrive in `room`, if that is like `x`."""
     x = x.contiguous()
-    received = torch.empty_like(x)
+    received = room if room is not None and room.dtype == x.dtype else torch.empty_like(x)
     shards = list(received.unbind())
     if x.is_cpu:
         _send_round(x.unbind(), shards, group)
@@ -130,7 +133,12 @@ def _exchange(x: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
 
 def _add_up(addends: Sequence[Tensor], out: Tensor) -> Tensor:
     """Neighbours add in pairs, then those sums, and so on. An odd one waits for the next round."""
-    if out.is_floating_point():
+    if out.is_cpu and out.numel() > _BLOCK:
+        for block, *own in zip(*(t.view(-1).split(_BLOCK) for t in (out, *addends)), strict=True):
+            _add_up(own, block)
+        return out
+    # PyTorch adds two 16-bit numbers in fp32 anyway.
+    if out.is_floating_point() and (len(addends) > 2 or addends[0].dtype != out.dtype):
         wide = torch.promote_types(addends[0].dtype, torch.float32)
         addends = [addend.to(wide) for addend in addends]
     while len(addends) > 2:
@@ -150,8 +158,9 @@ def _ranks_sum(x: Tensor, name: str, dtype: torch.dtype) -> Tensor:
     if spare := -len(flat) % size:
         flat = torch.cat([flat, flat.new_zeros(spare)])
     sums = flat.new_empty(flat.shape, dtype=dtype)
-    _add_up(_exchange(flat.view(size, -1), group), sums.view(size, -1)[group.rank()])
-    _gather_in_place(sums.view(size, -1), group)
+    shards = sums.view(size, -1)
+    _add_up(_exchange(flat.view(size, -1), group, shards), shards[group.rank()])
+    _gather_in_place(shards, group)
     return sums.resize_(x.shape)
 
 
