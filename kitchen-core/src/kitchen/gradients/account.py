@@ -93,7 +93,8 @@ class Account:
 
     def _hold(self, *tensors: Tensor) -> None:
         self._held += sum(tensor.nbytes for tensor in tensors)
-        if self._held > BYTES_OF_SUM * self._local.numel():
+        # Once there are sums, holding a little still saves passes over their memory.
+        if self._held > (BYTES_OF_SUM // 8 if self._sums else BYTES_OF_SUM) * self._local.numel():
             now = current_backward()
             ready = [key for key, product in self._products.items() if product.open_in != now]
             if ready or self._rows:
