@@ -105,7 +105,12 @@ def test_the_ops_page_gives_the_signature_of_every_function():
 
 
 @pytest.mark.parametrize(
-    ("page", "module"), [("ops.md", kitchen.nn), ("backends.md", kitchen.backend)]
+    ("page", "module"),
+    [
+        ("ops.md", kitchen.nn),
+        ("backends.md", kitchen.backend),
+        ("distributed.md", kitchen.distributed),
+    ],
 )
 def test_a_page_names_all_that_its_module_exports(page, module):
     text = (ROOT / "docs" / page).read_text()
