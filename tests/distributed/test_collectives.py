@@ -2,12 +2,14 @@
 
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
 
 from distributed.ranks import Ranks
 from kitchen import distributed
+from kitchen.distributed import exchange
 
 
 def addend(rank, shape, dtype=torch.float32):
@@ -49,6 +51,36 @@ def reduce_everything(group):
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 7, 8])
 def test_ranks_add_in_a_fixed_tree(ranks, size):
     ranks.run(size, reduce_everything)
+
+
+def as_on_a_device(group):
+    with mock.patch.object(exchange, "_sends_singly", return_value=False):
+        reduce_everything(group)
+        single_elements(group)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_the_calls_that_a_device_would_make_give_the_same_sums(ranks, size):
+    ranks.run(size, as_on_a_device)
+
+
+def single_elements(group):
+    size = group.size()
+    x = torch.arange(size * 3.0).view(3, size).T[:, :1]
+    assert distributed.reduce_scatter(x, group=group).tolist() == [[size * group.rank()]]
+
+
+def beside_a_message(group):
+    single_elements(group)
+    message = torch.full((4,), 7.0 * group.rank())
+    sending = group.send([message], 0, 0) if group.rank() else None
+    assert distributed.all_reduce(torch.ones(4), group=group).tolist() == [2.0] * 4
+    (sending or group.recv([message], 1, 0)).wait()
+    assert message.tolist() == [7.0] * 4
+
+
+def test_a_message_that_is_under_way_is_left_alone(ranks):
+    ranks.run(2, beside_a_message)
 
 
 def cancel(group):

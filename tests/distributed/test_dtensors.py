@@ -115,3 +115,51 @@ def special_cases(group):
 
 def test_long_tables_partial_sums_and_misfits(ranks):
     ranks.run(2, special_cases)
+
+
+def rows_on_two_dimensions(group):
+    mesh = DeviceMesh("cpu", torch.arange(8).view(4, 2))
+    x, norm = (
+        torch.randn(4, 2, 8, generator=torch.Generator().manual_seed(0)),
+        kitchen.nn.RMSNorm(8),
+    )
+    with kitchen.invariant_gradients(norm):
+        norm(x).sum().backward()
+    expected = norm.weight.grad
+    norm.weight = torch.nn.Parameter(spread(norm.weight.detach(), mesh, Replicate(), Replicate()))
+    with kitchen.invariant_gradients(norm):
+        norm(spread(x, mesh, Shard(0), Shard(1))).to_local().sum().backward()
+    assert torch.equal(norm.weight.grad.to_local(), expected)
+
+
+def test_an_invariant_gradient_sums_over_every_dimension_that_shards_the_rows(ranks):
+    ranks.run(8, rows_on_two_dimensions)
+
+
+def miscounted(group):
+    mesh, x = DeviceMesh.from_group(group, "cpu"), torch.ones(2, 8)
+    norm = kitchen.nn.RMSNorm(8)
+    norm.weight = torch.nn.Parameter(spread(norm.weight.detach(), mesh, Replicate()))
+    with (
+        pytest.raises(RuntimeError, match="over the same ranks"),
+        kitchen.invariant_gradients(norm),
+    ):
+        for placement in (Shard(0), Replicate()):
+            norm(spread(x, mesh, placement)).to_local().sum().backward()
+    with pytest.raises(RuntimeError, match="from autograd"), kitchen.invariant_gradients(norm):
+        kitchen.rms_norm(x, norm.weight.to_local(grad_placements=[Partial()])).sum().backward()
+
+    layer = torch.nn.Linear(8, 8)
+    with pytest.raises(ValueError, match="the same call"), kitchen.invariant_gradients(layer):
+        rows = x[group.rank() :]
+        kitchen.distributed.column_parallel_linear(rows, layer.weight, group=group).sum().backward()
+
+    rotated = spread(torch.ones(1, 2, 4, 8), mesh, Shard(1))
+    product = rotated * spread(torch.ones(8), mesh, Replicate()).requires_grad_()
+    kitchen.apply_rope1_(rotated, spread(torch.ones(1, 1, 4, 4, 2, 2), mesh, Replicate()))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.to_local().sum().backward()
+
+
+def test_gradients_that_would_be_wrong_are_refused(ranks):
+    ranks.run(2, miscounted)

@@ -1,10 +1,13 @@
 """Patched models across ranks: tensor parallelism, data parallelism, DDP and FSDP2."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import kitchen
@@ -78,6 +81,22 @@ def test_a_sharded_model_has_the_bits_of_one_rank(ranks, size, family, options):
     ranks.run(size, tensor_parallel, family, options)
 
 
+def optimized(group):
+    whole, model = model_of(dtype=torch.float32), sharded(model_of(dtype=torch.float32), group)
+    for each in (whole, model):
+        optimizer = torch.optim.AdamW(each.parameters(), fused=True)
+        with kitchen.invariant_gradients(each):
+            single(each, samples()[:1])
+        with implicit_replication():
+            nn.utils.clip_grad_norm_(each.parameters(), 1.0)
+            optimizer.step()
+    torch.testing.assert_close(copy.deepcopy(model)(IDS).logits, whole(IDS).logits)
+
+
+def test_a_sharded_model_is_clipped_optimized_and_copied(ranks):
+    ranks.run(2, optimized)
+
+
 def data_parallel(group):
     model, some = model_of(tie_word_embeddings=True), samples()
     expected = gradients(model, single, some)
@@ -88,6 +107,10 @@ def data_parallel(group):
     model.model.norm.weight.requires_grad_(group.rank() == 1)
     with pytest.raises(ValueError, match="trained parameters"):
         gradients(model, single, [], group=group)
+    with pytest.raises(RuntimeError, match=r"another rank|became trainable"):
+        model.model.norm.weight.requires_grad_(False)
+        with kitchen.invariant_gradients(model, group=group):
+            model.model.norm.weight.requires_grad_(group.rank() == 1)
 
 
 def test_ranks_that_split_a_batch_have_its_bits(ranks):
@@ -139,6 +162,10 @@ def train_wrapped(group, wrapper):
     refused = pytest.raises(TypeError, match="sums in its own order")
     with refused, kitchen.invariant_gradients(model):
         pass
+    if wrapper == "ddp":
+        refused = pytest.raises(RuntimeError, match="would never see the gradients")
+        with refused, kitchen.invariant_gradients(model.module):
+            model(IDS)
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
@@ -200,3 +227,39 @@ def test_what_cannot_be_sharded_is_named(ranks):
         distributed.plan(small_model("gpt2"), 2)
     styles = distributed.plan(small_model("olmo2"), 2)  # Its norms span the heads.
     assert not any("attn" in name for name in styles) and "model.layers.0.mlp.up_proj" in styles
+
+
+def lora(group):
+    import peft
+
+    def adapted():
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(small_model("qwen3", num_hidden_layers=1), config)
+        kitchen.patch(model, deterministic="portable")
+        return model
+
+    some = samples()[:2]
+    expected = gradients(adapted(), single, some)
+    for model in (
+        nn.parallel.DistributedDataParallel(adapted(), process_group=group),
+        fully_shard(adapted(), mesh=mesh_of(group)),
+    ):
+        single(model, [some[group.rank()]])
+        for ours, theirs in zip(batchings.taken(model).values(), expected.values(), strict=True):
+            assert error(2 * ours, theirs.double()) < 1e-5
+
+
+@pytest.mark.slow
+def test_lora_trains_under_ddp_and_fsdp2(ranks):
+    pytest.importorskip("peft")
+    ranks.run(2, lora)
+
+
+def test_an_mlp_that_mixes_its_channels_is_not_sharded():
+    from transformers.models.gemma3n import modeling_gemma3n as gemma
+
+    sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 2}
+    config = gemma.Gemma3nTextConfig(**sizes, activation_sparsity_pattern=[0.95, 0.0])
+    mlps = nn.ModuleList(gemma.Gemma3nTextMLP(config, layer) for layer in range(2))
+    assert {name.partition(".")[0] for name in distributed.plan(mlps, 2)} == {"1"}

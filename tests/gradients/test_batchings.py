@@ -82,7 +82,8 @@ def test_checkpointing_and_autocast_keep_the_bits(build, reentrant):
     assert {gradient.dtype for gradient in expected.values()} == {torch.float32}
 
 
-def test_heads_that_run_after_several_calls_find_their_own_samples(build):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_heads_that_run_after_several_calls_find_their_own_samples(build, frozen):
     def heads_last(model, some):
         parts = []
 
@@ -96,7 +97,34 @@ def test_heads_that_run_after_several_calls_find_their_own_samples(build):
             (kitchen.logp(model.lm_head(hidden), targets) * weights).sum().backward()
 
     model, some = patched(build()), samples((9, 4, 4, 9))
+    model.model.requires_grad_(not frozen)
     assert differing(gradients(model, heads_last, some), gradients(model, single, some)) == []
+
+
+def test_a_layer_before_the_model_does_not_take_the_samples_of_the_last_call(build):
+    def run(both, order):
+        for index in order:
+            vectors = both[0](images[index]).flatten(0, 1)[None]
+            both[1](inputs_embeds=vectors).logits.square().sum().backward()
+
+    both = torch.nn.ModuleList([kitchen.nn.Linear(8, 32), patched(build())])
+    both[1].requires_grad_(False)
+    images = torch.randn(2, 3, 4, 8, generator=torch.Generator().manual_seed(0))
+    assert differing(gradients(both, run, (0, 1)), gradients(both, run, (1, 0))) == []
+
+
+def test_a_slice_of_the_rows_and_a_scaled_loss_keep_the_bits(build):
+    def kept(model, ids, targets, weights, **arguments):
+        logits = model(ids, logits_to_keep=9, **arguments).logits
+        last = slice(-logits.shape[1], None)
+        scaler.scale((kitchen.logp(logits, targets[:, last]) * weights[:, last]).sum()).backward()
+        return torch.zeros((), requires_grad=True)
+
+    model, some, scaler = patched(build()), samples(), torch.amp.GradScaler("cpu", 4.0)
+    expected = {name: 4 * each for name, each in gradients(model, single, some).items()}
+    found = gradients(model, batchings.left_padded, some, kept)
+    assert differing(found, gradients(model, single, some, kept)) == []
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize("trained", ["v_proj", "k_proj", "q_proj", "lm_head"])

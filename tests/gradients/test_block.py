@@ -9,6 +9,7 @@ from torch import nn
 
 import kitchen
 from gradients import batchings
+from kitchen.gradients.sums import Sums
 
 
 class Block(nn.Module):
@@ -108,10 +109,77 @@ def test_rows_that_cannot_be_told_apart_are_refused(build):
     model = build()
     kitchen.patch(model)
     ids = torch.arange(12).view(2, 6)
-    with kitchen.invariant_gradients(model):
-        hidden = model.model(ids).last_hidden_state
-        with pytest.raises(ValueError, match=r"`lm_head.weight` has the leading axes \[7\]"):
-            model.lm_head(hidden[ids > 4]).sum().backward()
+    for message, pieces in [
+        (r"`lm_head.weight` has the leading axes \[7\]", lambda hidden: [hidden[ids > 4]]),
+        (r"has the leading axes \[6, 2\]", lambda hidden: [hidden.transpose(0, 1)]),
+        ("in several pieces", lambda hidden: hidden.split(4, 1)),
+        ("in several pieces", lambda hidden: hidden.detach().split(5, 1)),
+    ]:
+        with pytest.raises(ValueError, match=message), kitchen.invariant_gradients(model):
+            for piece in pieces(model.model(ids).last_hidden_state):
+                model.lm_head(piece).sum().backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="not its `forward`"), kitchen.invariant_gradients(model):
+        model.model.forward(ids, position_ids=ids % 3, use_cache=False)
+
+
+def test_what_would_silently_train_on_other_gradients_is_refused(x):
+    def retry():
+        first = x.clone().requires_grad_()
+        first.register_hook(lambda grad: 1 / 0)  # As if memory ran out.
+        with pytest.raises(ZeroDivisionError):
+            model(first).sum().backward()
+        model.zero_grad()
+
+    model = Block()
+    model.unused.requires_grad_(False)
+    for message, mistake in [
+        ("a backward pass failed", retry),
+        ("must step after it", torch.optim.SGD(model.parameters()).step),
+        ("`unused.weight` became trainable", model.requires_grad_),
+    ]:
+        with pytest.raises(RuntimeError, match=message), kitchen.invariant_gradients(model):
+            model(x).sum().backward()
+            mistake()
+        assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_parameters_hooks_get_its_whole_gradient_once(x):
+    def run(model, pieces):
+        for piece in pieces:
+            model(piece).square().sum().backward()
+
+    model, seen = Block(), []
+    expected = batchings.gradients(model, run, [x])
+    model.weight.register_hook(lambda grad: grad * 2)
+    model.bias.register_post_accumulate_grad_hook(lambda bias: seen.append(bias.grad))
+    assert torch.equal(
+        batchings.gradients(model, run, x.split(2))["weight"], 2 * expected["weight"]
+    )
+    assert len(seen) == 1 and torch.equal(seen[0], expected["bias"])
+
+
+def test_the_sum_is_rounded_to_grad_dtype():
+    layer = kitchen.nn.Linear(1, 1, dtype=torch.bfloat16)
+    layer.weight.grad_dtype = torch.float32
+    with kitchen.invariant_gradients(layer):
+        layer(torch.tensor([[1024.0], [1.0]]).bfloat16()).sum().backward()
+    assert layer.weight.grad.item() == 1025
+
+
+def test_a_loss_that_outlives_a_failed_block_does_not_hold_its_sums(x, monkeypatch):
+    model, made, zeros = Block(), [], Sums.zeros
+
+    def watched(*arguments):
+        sums = zeros(*arguments)
+        made.append(weakref.ref(sums.highs))
+        return sums
+
+    monkeypatch.setattr(Sums, "zeros", watched)
+    with pytest.raises(MemoryError), kitchen.invariant_gradients(model):
+        loss = model(x).sum()
+        loss.backward()
+        raise MemoryError
+    assert made and not any(sums() is not None for sums in made)
 
 
 def test_bad_arguments_are_named():

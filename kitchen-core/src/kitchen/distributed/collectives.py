@@ -103,9 +103,8 @@ class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, group: Group) -> Tensor:
         ctx.dim, ctx.group = dim, group
-        return joined(
-            x, dim, group
-        ).detach()  # Autograd forbids writing to a view that is made here.
+        # Autograd forbids writing to a view that is made here.
+        return joined(x, dim, group).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

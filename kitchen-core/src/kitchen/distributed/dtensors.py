@@ -18,6 +18,7 @@ from kitchen.distributed.axes import AXES, Axes, Label, labels
 from kitchen.distributed.embedding import vocabulary_parallel_embedding
 from kitchen.distributed.linear import column_parallel_linear, row_parallel_linear
 from kitchen.distributed.replicas import Shared
+from kitchen.distributed.uncompiled import uncompiled
 from kitchen.distributed.vocabulary import vocabulary_parallel_linear_logp, vocabulary_parallel_logp
 from kitchen.ops.precision import compute_dtype
 
@@ -45,7 +46,7 @@ class Local(torch.autograd.Function):
         return DTensor.from_local(grad, *ctx.layout, **ctx.whole)
 
 
-@torch.compiler.disable
+@uncompiled
 def call(op: Op, *arguments: Any) -> Any:
     given = dict(zip(op.signature.names, arguments, strict=True))
     tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
@@ -62,6 +63,7 @@ def call(op: Op, *arguments: Any) -> Any:
         given[name] = _shard(op, name, tensor, named[name], cuts)
     joint = [(cut, mesh.get_group(dim)) for dim, cut in enumerate(cuts) if _is_joint(cut)]
     results = _together(op, given, *joint[0]) if joint else op.call(*given.values())
+    torch.autograd.graph.increment_version([tensors[name] for name in op.writes if name in tensors])
 
     def wrapped(index: int, result: Tensor | None) -> DTensor | None:
         if result is None:

@@ -25,6 +25,8 @@ Group = dist.ProcessGroup | None
 _SMALL_BYTES = 1 << 15
 # On a CPU, partial sums of so many elements stay in the cache.
 _BLOCK = 1 << 16
+# With the default of 0, a message of the user's own that is under way would be taken for ours.
+_TAG = 0x4B495443
 
 
 def resolved(group: Group) -> dist.ProcessGroup:
@@ -87,25 +89,30 @@ def _agreed(call: str, x: Tensor, name: str) -> dist.ProcessGroup:
 
 
 def _bytes(x: Tensor) -> Tensor:
-    """Every transport takes these, whatever dtypes it knows."""
-    return x.reshape(-1).view(torch.uint8)
+    """View a contiguous tensor as what every transport takes, whatever dtypes it knows."""
+    return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
+
+
+def _sends_singly(x: Tensor) -> bool:
+    """gloo's collectives would copy the tensors. Those of a device's transport are its quickest."""
+    return x.is_cpu
 
 
 def _send_round(
     outgoing: Sequence[Tensor], incoming: Sequence[Tensor], group: dist.ProcessGroup
 ) -> None:
-    """Swap a contiguous tensor with each other rank. gloo's own collectives would copy them."""
+    """Swap a contiguous tensor with each other rank."""
     rank, size = group.rank(), group.size()
     others = [(rank + step) % size for step in range(1, size)] if outgoing[0].numel() else []
-    works = [group.recv([_bytes(incoming[other])], other, 0) for other in others]
-    works += [group.send([_bytes(outgoing[other])], other, 0) for other in others]
+    works = [group.recv([_bytes(incoming[other])], other, _TAG) for other in others]
+    works += [group.send([_bytes(outgoing[other])], other, _TAG) for other in others]
     for work in works:
         work.wait()
 
 
 def _gather_in_place(stacked: Tensor, group: dist.ProcessGroup) -> Tensor:
     own = stacked[group.rank()]
-    if stacked.is_cpu:
+    if _sends_singly(stacked):
         _send_round([own] * group.size(), stacked.unbind(), group)
     elif stacked.numel():
         dist.all_gather_single(_bytes(stacked), _bytes(own), group)
@@ -123,7 +130,7 @@ def _exchange(x: Tensor, group: dist.ProcessGroup, room: Tensor | None = None) -
     x = x.contiguous()
     received = room if room is not None and room.dtype == x.dtype else torch.empty_like(x)
     shards = list(received.unbind())
-    if x.is_cpu:
+    if _sends_singly(x):
         _send_round(x.unbind(), shards, group)
         shards[group.rank()] = x[group.rank()]
     elif x.numel():

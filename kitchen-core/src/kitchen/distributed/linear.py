@@ -12,12 +12,13 @@ from torch import Tensor
 from kitchen.dispatch.autograd import Saved, Variant, describe
 from kitchen.distributed.collectives import check_local
 from kitchen.distributed.exchange import Group, parts_of, resolved, tree_sum
+from kitchen.distributed.uncompiled import uncompiled
 from kitchen.ops.activation import Gradients
 from kitchen.ops.precision import compute_dtype, is_autocasting, lowered
 from kitchen.ops.product import PARTS, linear_gradients, linear_op
 
 
-@torch.compiler.disable
+@uncompiled
 def column_parallel_linear(
     x: Tensor,
     weight: Tensor,
@@ -45,7 +46,7 @@ def column_parallel_linear(
     return linear_op.nodes.varied(arguments, variant)
 
 
-@torch.compiler.disable
+@uncompiled
 def row_parallel_linear(
     x: Tensor,
     weight: Tensor,

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from kitchen.distributed.styles import ColumnParallel, HeadParallel, RowParallel, VocabularyParallel
@@ -61,11 +62,41 @@ def _block(name: str, module: Any) -> Iterator[_Entry]:
         return
     if any(p.shape != (unit,) for norm in norms for p in getattr(module, norm).parameters()):
         return  # It spans the heads.
+    if names is _MLP and not _keeps_channels_apart(module):
+        return
     for child, layer in zip(names, columns, strict=False):
         yield prefix + child, ColumnParallel(), layer.out_features // unit, what
     yield prefix + names[-1], RowParallel(), row.in_features // unit, what
     for norm in norms:
         yield prefix + norm, HeadParallel(), 0, what
+
+
+def _keeps_channels_apart(mlp: nn.Module) -> bool:
+    """Gemma 3n's does not: it takes a mean over them, which no parameter gives away."""
+    trial = _stock(mlp)
+    others = {name: _stock(child) for name, child in mlp.named_children() if name not in _MLP}
+    vars(trial).update({name: each.forward for name, each in others.items()}, down_proj=torch.clone)
+
+    def between_the_layers(gate: Tensor, up: Tensor) -> Any:
+        vars(trial).update(gate_proj=lambda _: gate.clone(), up_proj=lambda _: up.clone())
+        return trial.forward(torch.ones_like(gate))
+
+    gate = torch.linspace(-2, 4, 32, dtype=torch.float32, device="cpu").view(1, 1, -1)
+    up = gate.cos()
+    try:
+        whole = between_the_layers(gate, up)
+    except (TypeError, AttributeError, RuntimeError):  # It needs more than a plain MLP does.
+        return False
+    halves = map(between_the_layers, gate.chunk(2, -1), up.chunk(2, -1))
+    return isinstance(whole, Tensor) and torch.allclose(whole, torch.cat([*halves], -1), atol=1e-5)
+
+
+def _stock(module: nn.Module) -> nn.Module:
+    """Return a shallow copy in eval mode, whose `forward` is that of its class."""
+    stock = object.__new__(type(module))
+    vars(stock).update(vars(module), training=False)
+    vars(stock).pop("forward", None)
+    return stock
 
 
 def _vocabulary(model: Any) -> Iterator[_Entry]:

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
@@ -15,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from kitchen.distributed.dtensors import Local
 from kitchen.distributed.replicas import Joined
+from kitchen.distributed.uncompiled import uncompiled
 
 # What each parameter has become, for another module that is tied to it.
 _successors = WeakIdKeyDictionary()
@@ -112,7 +112,7 @@ def _for(x: Tensor, placement: Placement) -> tuple[Placement]:
     return (Shard(placement.dim % x.ndim) if isinstance(placement, Shard) else placement,)
 
 
-@torch.compiler.disable
+@uncompiled
 def _enter(
     mesh: DeviceMesh, placement: Placement, module: nn.Module, args: Any, kwargs: Any
 ) -> Any:
@@ -124,7 +124,7 @@ def _enter(
     return tuple(map(wrapped, args)), {name: wrapped(value) for name, value in kwargs.items()}
 
 
-@torch.compiler.disable
+@uncompiled
 def _leave(placement: Placement, gather: bool, module: nn.Module, args: Any, y: DTensor) -> Tensor:
     mesh = y.device_mesh
     if y.placements != _for(y, placement) and mesh.size() > 1:

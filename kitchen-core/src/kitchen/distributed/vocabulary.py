@@ -23,6 +23,7 @@ from kitchen.dispatch.selection import Route
 from kitchen.distributed.agreement import check_agreement
 from kitchen.distributed.collectives import check_local
 from kitchen.distributed.exchange import Group, gathered, parts_of, resolved, tree_sum
+from kitchen.distributed.uncompiled import uncompiled
 from kitchen.ops.precision import compute_dtype, is_autocasting, lowered
 from kitchen.ops.product import PARTS, linear_op, linear_weight_backward_op
 from kitchen.ops.tokens import (
@@ -353,7 +354,7 @@ def _is_portable(op: Op, device: torch.device) -> bool:
     return all({c.order for c in route.candidates} == {PORTABLE_ORDER} for route in routes)
 
 
-@torch.compiler.disable
+@uncompiled
 def _run(
     function: Callable[..., Any], group: Group, tensors: dict[str, Any], options: dict[str, Any]
 ) -> Any:

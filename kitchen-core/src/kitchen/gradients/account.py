@@ -49,8 +49,7 @@ class Account:
     def __init__(self, name: str, parameter: nn.Parameter) -> None:
         self.name, self.parameter = name, parameter
         self.is_used = False
-        #: The ranks that each use this parameter on rows of their own.
-        self.shared_by: Any = None
+        self._shared_by: tuple[Any, ...] = ()
         self._local: Tensor = getattr(parameter, "_local_tensor", parameter)
         is_matrix = self._local.ndim == 2
         self._height = len(self._local) if is_matrix else 1
@@ -59,6 +58,19 @@ class Account:
         self._products: dict[Hashable, _Product] = {}
         self._rows: list[tuple[Tensor, Tensor]] = []
         self._held = 0
+
+    def begin_use(self, shared_by: tuple[Any, ...]) -> None:
+        """The ranks of each group in `shared_by` use the parameter on rows of their own."""
+        if self.is_used and shared_by != self._shared_by:
+            raise RuntimeError(
+                f"`{self.name}` is used on rows that are sharded in one way and on rows that are"
+                " not, but all its uses in a block must share their rows out over the same ranks"
+            )
+        self.is_used, self._shared_by = True, shared_by
+
+    def clear(self) -> None:
+        """Free the memory, since a graph that outlives the block still refers to its accounts."""
+        self._sums, self._products, self._rows = None, {}, []
 
     def add(self, addends: Tensor) -> None:
         """Add any number of tensors of the parameter's shape."""
@@ -78,10 +90,10 @@ class Account:
 
     def total(self, group: Any) -> Tensor:
         """Return the gradient of this rank's part of the parameter, summed over `group`."""
-        gradient = torch.empty_like(self._local, requires_grad=False)
+        gradient = torch.empty_like(self._local, dtype=self.parameter.grad_dtype)
         target = gradient if gradient.ndim == 2 else gradient.view(1, self._width)
         for rows, sums in self._tiles(list(self._products)):
-            for ranks in filter(None, (self.shared_by, group)):
+            for ranks in filter(None, (*self._shared_by, group)):
                 sums.join(ranks)
             target[rows] = sums.total(gradient.dtype)
         self._sums = None

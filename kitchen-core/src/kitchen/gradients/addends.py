@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch import distributed as dist
 
 from kitchen.dispatch.autograd import Saved
 from kitchen.gradients.account import RUN, Account, Factors
@@ -31,12 +30,13 @@ class Use(NamedTuple):
     batch: Batch | None
     ordinal: int
     columns_across: Any
+    shared_by: tuple[Any, ...]
 
     def cut(self, live: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Yield the number of a sample and some of its live rows, for each run."""
         (rows,) = live.flatten().nonzero(as_tuple=True)
         if self.batch and self.batch.shape:
-            samples = self.batch.samples(self.account.name, live.shape, rows)
+            samples = self.batch.samples(self.account.name, self.ordinal, live.shape, rows)
         else:
             samples = rows // max(1, live.shape[1:].numel())
         numbers, counts = samples.cpu().unique_consecutive(return_counts=True)
@@ -65,8 +65,9 @@ def _linear(uses: _Uses, saved: Saved, grad: Tensor) -> None:
     if use := uses.get("weight"):
         live = grad.any(-1)
         if use.columns_across:
-            live = live.to(torch.uint8)
-            dist.all_reduce(live, dist.ReduceOp.MAX, use.columns_across)
+            from kitchen.distributed.exchange import gathered
+
+            live = gathered(live, use.columns_across).any(0)
         upstream, x = _rows(grad), _rows(saved.x)
         for sample, rows in use.cut(live):
             use.add_product(sample, upstream.index_select(0, rows), x.index_select(0, rows))

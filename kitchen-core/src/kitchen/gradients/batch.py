@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -46,6 +46,9 @@ class Batch:
         self.calls: _Count = earlier.calls if earlier else _Count()
         self.order, self.calls.count = self.calls.count, self.calls.count + 1
         self.uses: Counter[Hashable] = Counter()
+        #: Does autograd know that the results come from this call?
+        self.is_recorded = False
+        self._pieces: defaultdict[str, dict[int, int]] = defaultdict(dict)
 
         positions = arguments.get("position_ids")
         self._packed: Tensor | None = None
@@ -56,19 +59,44 @@ class Batch:
                 first = restarts.new_ones(*self.shape[:-1], 1)
                 self._packed = torch.cat([first, restarts], -1).flatten().cumsum(0)
 
-    def samples(self, name: str, leading: Sequence[int], rows: Tensor) -> Tensor:
+    def may_have_made(self, leading: Sequence[int]) -> bool:
+        """Could an input with these leading axes, which autograd cannot trace, come from here?"""
+        has_the_rows = len(leading) > 1 and tuple(leading[:-1]) == self.shape[:-1]
+        return not self.is_recorded or has_the_rows or self._is_whole(leading)
+
+    def samples(self, name: str, ordinal: int, leading: Sequence[int], rows: Tensor) -> Tensor:
         """Number the samples of some rows, of an input of `name` with these leading axes."""
         count, sequences = math.prod(leading), math.prod(self.shape[:-1])
         if self._packed is not None:
-            if count == len(self._packed):
+            if self._is_whole(leading):
                 return self._packed.to(rows.device)[rows]
-        elif count == math.prod(self.shape) or leading[:1] == (sequences,) or sequences == 1:
+        elif self._is_whole(leading) or leading[:1] == (sequences,) or sequences == 1:
+            self._check_not_in_pieces(name, ordinal, count)
             return rows // max(1, count // max(1, sequences))
         raise ValueError(
             f"the input of `{name}` has the leading axes {list(leading)}, but they must be"
             f" {list(self.shape)} as in the model's call, to tell the samples apart. Keep every"
             " position, and give no gradient to those that do not count"
         )
+
+    def _is_whole(self, leading: Sequence[int]) -> bool:
+        """Are these the axes of the call, as they were or flattened?"""
+        given, own, flat = (
+            [size for size in shape if size != 1]
+            for shape in (leading, self.shape, [math.prod(self.shape)])
+        )
+        return given in (own, flat)
+
+    def _check_not_in_pieces(self, name: str, ordinal: int, count: int) -> None:
+        """Padding would move the edges of the pieces, and with them those of the addends."""
+        self._pieces[name][ordinal] = count
+        counts = [each for each in self._pieces[name].values() if each]
+        fit_side_by_side = len(counts) > 1 and sum(counts) <= math.prod(self.shape)
+        if fit_side_by_side and max(counts) > math.prod(self.shape[:-1]):
+            raise ValueError(
+                f"`{name}` gets the positions of one call in several pieces, but must get them at"
+                " once. To save the memory of the logits, use kitchen.linear_logp"
+            )
 
 
 class _Count:
