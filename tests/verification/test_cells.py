@@ -241,7 +241,7 @@ def test_accuracy_sees_a_wrong_gradient_that_all_cells_share(model):
 
     planted.plant(model, 0, when_patched)
     cell = kitchen.verify(model, cells="accuracy", **QUICK).cells["accuracy"]
-    assert not cell.passed and cell.logprobs.passed and 0.9 < cell.gradients.error < 2
+    assert not cell.passed and cell.logprobs.passed and 0.9 < cell.gradients.error < 1.5
     assert cell.drift.module == "model.layers.0.mlp.0.down_proj"
 
 

@@ -13,6 +13,8 @@ import kitchen
 from verification import planted
 from verification.conftest import QUICK, qwen3, red
 
+pytestmark = pytest.mark.slow
+
 DIVISIBLE = {"hidden_size": 64, "num_attention_heads": 16, "num_key_value_heads": 8}
 
 SCRIPT = """
@@ -38,7 +40,6 @@ def test_a_fault_reaches_the_ranks_and_a_degree_that_cannot_run_is_red(model):
     assert "could not run: ValueError" in report.cells["tp=3"].problems[0]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_qwen3_is_green_at_every_degree(tied):
     model = qwen3(tie_word_embeddings=tied, intermediate_size=136, **DIVISIBLE)
@@ -47,7 +48,6 @@ def test_a_qwen3_is_green_at_every_degree(tied):
     assert all(report.cells[f"tp={degree}"].gradients.passed for degree in (1, 2, 4, 8))
 
 
-@pytest.mark.slow
 def test_the_stock_model_is_red_but_close(model):
     report = kitchen.verify(model, tp=[1, 2], stock=True, cells=[], **QUICK)
     assert report.cells["tp=1"].passed, report
@@ -56,7 +56,6 @@ def test_the_stock_model_is_red_but_close(model):
     assert 0 < cell.logprobs.largest < 0.05 and 0 < cell.gradients.error < 0.1
 
 
-@pytest.mark.slow
 def test_a_rank_that_dies_is_named_and_the_next_degree_runs():
     model = qwen3(**DIVISIBLE)
     planted.plant(model, 1, planted.kills_the_second_of_two_ranks)
@@ -78,7 +77,6 @@ def run_script(tmp_path, line):
         signal.signal(signal.SIGINT, previous)
 
 
-@pytest.mark.slow
 def test_code_of_the_users_script_reaches_the_ranks_but_the_script_runs_once(tmp_path):
     line = "planted.plant(model, 1, lambda x: x * 2 if dist.is_initialized() else x)"
     out, _ = run_script(tmp_path, line).communicate(timeout=300)
@@ -100,7 +98,6 @@ def eventually(condition):
         time.sleep(0.1)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda each: each.name)
 def test_nothing_is_left_behind(ending, tmp_path):

@@ -23,7 +23,8 @@ from kitchen.integrations.verification.tokens import Tokens
 #: For the root mean square of the errors against fp32. docs/verify.md has measured errors.
 ACCURACY = {torch.bfloat16: 0.2, torch.float16: 0.025, torch.float32: 1e-3}
 # In units of that tolerance: a token's error, and the relative errors of a layer and a gradient.
-_TOKEN, _LAYER, _GRADIENT = 10, 0.5, 2
+# A few gradients are mostly cancellation, so the median of all is held to the tolerance itself.
+_TOKEN, _LAYER, _GRADIENT = 10, 0.5, 4
 #: For the relative error of each parameter's gradient, where chunks have changed its bits.
 CHUNKED_GRADIENTS = {torch.bfloat16: 0.05, torch.float16: 0.01, torch.float32: 1e-4}
 
@@ -158,10 +159,11 @@ class Comparison:
         tolerance: float | None,
     ) -> Cell:
         names = differing(digests_of(found), digests_of(expected))
-        error = max(_errors(found, expected).values()) if names else 0.0
+        errors = list(_errors(found, expected).values()) if names else [0.0]
+        error, median = max(errors), statistics.median(errors)
         agree = not names or (tolerance is not None and error <= tolerance)
         passed = agree and all(each.finite for each in found.values())
-        gradients = Gradients(passed, len(expected), len(names), error, tolerance)
+        gradients = Gradients(passed, len(expected), len(names), error, median, tolerance)
         cell = dataclasses.replace(cell, gradients=gradients)
         if agree:
             return cell
@@ -196,18 +198,21 @@ class Comparison:
             cell = dataclasses.replace(with_problems(cell, problem), drift=where)
         if canonical.gradients and judge.gradients:
             errors = _errors(canonical.gradients, judge.gradients)
-            cell = self._with_gradient_errors(cell, errors, _GRADIENT * tolerance)
+            cell = self._with_gradient_errors(cell, errors, tolerance)
         return cell
 
-    def _with_gradient_errors(self, cell: Cell, errors: dict[str, float], allowed: float) -> Cell:
-        far, largest = [name for name in errors if errors[name] > allowed], max(errors.values())
-        gradients = Gradients(not far, len(errors), None, largest, allowed)
+    def _with_gradient_errors(self, cell: Cell, errors: dict[str, float], tolerance: float) -> Cell:
+        median, largest = statistics.median(errors.values()), max(errors.values())
+        allowed = _GRADIENT * tolerance if median <= tolerance else tolerance
+        far = [name for name in errors if errors[name] > allowed]
+        gradients = Gradients(not far, len(errors), None, largest, median, tolerance)
         cell = dataclasses.replace(cell, gradients=gradients)
         if not far:
             return cell
         problem = (
-            f"the gradient of {some(far)} has a relative error of up to {largest:.2g} against"
-            f" fp32, but {allowed:g} is allowed"
+            f"gradients have relative errors against fp32 of {median:.2g} in the median and"
+            f" {largest:.2g} for {max(errors, key=errors.__getitem__)}, but {tolerance:g} and"
+            f" {_GRADIENT * tolerance:g} are allowed"
         )
         where = cell.drift or drift.of_gradients(far, self.canonical.recording, self.types)
         return dataclasses.replace(with_problems(cell, problem), drift=where)

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 #: How many elements are in hand at a time.
 PIECE = 1 << 22
+# A gradient has a low rank, so a single sum of its rows may come out near 0 by chance.
+_SUMS = 8
 
 
 class Summary(NamedTuple):
-    """`sketch` sums the rows with random signs, so two differ about as much as their tensors."""
+    """`sketch` has sums of the rows with random signs. Two differ about as their tensors do."""
 
     digest: str
     sketch: Tensor
@@ -59,9 +61,9 @@ def summary(parts: Iterable[Tensor]) -> Summary:
 
 
 def sketch(matrix: Tensor, rows: Tensor) -> Tensor:
-    """Sum the rows, which have these indices, each with a sign that its index decides."""
+    """Sum the rows, which have these indices, each with signs that its index decides."""
     prime = 2**31 - 1
-    mixed = (rows + 1) * 1_103_515_245 % prime
+    mixed = (rows * _SUMS + torch.arange(1, _SUMS + 1)[:, None]) * 1_103_515_245 % prime
     return (mixed * mixed % prime % 2 * 2 - 1).float() @ matrix.cpu().float()
 
 

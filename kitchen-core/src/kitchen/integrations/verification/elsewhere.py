@@ -111,7 +111,7 @@ def cell(other: Other, here: Comparison, model: Mapping[str, Any]) -> Cell:
         problems.append("one of the two canonical runs has no gradients")
     else:
         names = comparison.differing(comparison.digests_of(run.gradients), other.gradients)
-        gradients = Gradients(not names, len(other.gradients), len(names), None)
+        gradients = Gradients(not names, len(other.gradients), len(names))
         if names:
             problems.append("gradients differ from the other report's")
             where = where or drift.of_gradients(names, run.recording, here.types)

@@ -363,12 +363,19 @@ class _Verification:
         """Tell a fault of Kitchen's from a model that its dtype does not suit."""
         settings, tokens = dataclasses.replace(self._settings, stock=True), here.tokens
         model = Subject(subject.on(self._source, settings.device, self._cast), settings)
-        run = running.attempt(model, tokens, layouts.canonical(tokens, 1), False, lambda _: None)
-        if found := dataclasses.replace(here, canonical=run).accuracy(exact, tolerance).logprobs:
+        trains = exact.gradients is not None
+        run = running.attempt(model, tokens, layouts.canonical(tokens, 1), trains, lambda _: None)
+        cell = dataclasses.replace(here, canonical=run).accuracy(exact, tolerance)
+        if found := cell.logprobs:
             self._notes.append(
                 f"For comparison, the stock model's log-probabilities in {dtype_name(self._dtype)}"
                 f" are {found.rms:.2g} from fp32 in root mean square, and {found.largest:.2g} at"
                 " most."
+            )
+        if gradients := cell.gradients:
+            self._notes.append(
+                f"Its gradients have relative errors of {gradients.median_error:.2g} in the median,"
+                f" and {gradients.error:.2g} at most."
             )
 
     def _qualifications(self, cells: list[Cell]) -> Iterator[str]:

@@ -53,7 +53,8 @@ class Gradients:
     passed: bool
     parameters: int
     differing: int | None
-    error: float | None
+    error: float | None = None
+    median_error: float | None = None
     tolerance: float | None = None
 
     def __str__(self) -> str:
