@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import kitchen
@@ -87,9 +86,8 @@ def optimized(group):
         optimizer = torch.optim.AdamW(each.parameters(), fused=True)
         with kitchen.invariant_gradients(each):
             single(each, samples()[:1])
-        with implicit_replication():
-            nn.utils.clip_grad_norm_(each.parameters(), 1.0)
-            optimizer.step()
+        nn.utils.clip_grad_norm_(each.parameters(), 1.0)
+        optimizer.step()
     torch.testing.assert_close(copy.deepcopy(model)(IDS).logits, whole(IDS).logits)
 
 
@@ -201,6 +199,7 @@ def patched_late(group):
     assert torch.equal(torch.compile(model, backend="eager")(IDS).logits, logits)
 
 
+@pytest.mark.slow
 def test_a_sharded_model_can_be_unpatched_patched_and_compiled(ranks):
     ranks.run(2, patched_late)
 
@@ -226,7 +225,8 @@ def test_what_cannot_be_sharded_is_named(ranks):
     with pytest.raises(ValueError, match="is a GPT2LMHeadModel, but must have"):
         distributed.plan(small_model("gpt2"), 2)
     styles = distributed.plan(small_model("olmo2"), 2)  # Its norms span the heads.
-    assert not any("attn" in name for name in styles) and "model.layers.0.mlp.up_proj" in styles
+    assert isinstance(styles["model.layers.0.self_attn.q_proj"], distributed.Replicated)
+    assert isinstance(styles["model.layers.0.mlp.up_proj"], distributed.ColumnParallel)
 
 
 def lora(group):
@@ -262,4 +262,6 @@ def test_an_mlp_that_mixes_its_channels_is_not_sharded():
     sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 2}
     config = gemma.Gemma3nTextConfig(**sizes, activation_sparsity_pattern=[0.95, 0.0])
     mlps = nn.ModuleList(gemma.Gemma3nTextMLP(config, layer) for layer in range(2))
-    assert {name.partition(".")[0] for name in distributed.plan(mlps, 2)} == {"1"}
+    styles = distributed.plan(mlps, 2)
+    whole = {name for name, style in styles.items() if isinstance(style, distributed.Replicated)}
+    assert whole == {"0.gate_proj", "0.up_proj", "0.down_proj"} and len(styles) == 6

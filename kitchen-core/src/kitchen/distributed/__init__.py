@@ -3,12 +3,19 @@
 from kitchen.distributed.collectives import all_gather, all_reduce, reduce_scatter
 from kitchen.distributed.linear import column_parallel_linear, row_parallel_linear
 from kitchen.distributed.plans import plan
-from kitchen.distributed.styles import ColumnParallel, HeadParallel, RowParallel, VocabularyParallel
+from kitchen.distributed.styles import (
+    ColumnParallel,
+    HeadParallel,
+    Replicated,
+    RowParallel,
+    VocabularyParallel,
+)
 from kitchen.distributed.vocabulary import vocabulary_parallel_linear_logp, vocabulary_parallel_logp
 
 __all__ = [
     "ColumnParallel",
     "HeadParallel",
+    "Replicated",
     "RowParallel",
     "VocabularyParallel",
     "all_gather",

@@ -9,7 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from kitchen.distributed.styles import ColumnParallel, HeadParallel, RowParallel, VocabularyParallel
+from kitchen.distributed.styles import (
+    ColumnParallel,
+    HeadParallel,
+    Replicated,
+    RowParallel,
+    VocabularyParallel,
+)
 
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
@@ -44,7 +50,16 @@ def plan(model: nn.Module, size: int) -> dict[str, ParallelStyle]:
     for name, _, count, what in entries:
         if count % size:
             raise ValueError(f"`size` is {size}, but must divide the {count} {what} of {name}")
-    return {name: style for name, style, _, _ in entries}
+    styles = {name: style for name, style, _, _ in entries}
+    return {name: Replicated() for name, each in model.named_modules() if _is_layer(each)} | styles
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """Is this a linear layer, an embedding or a norm, with no tensors but its parameters?"""
+    kind = type(module)
+    is_known = kind.forward in (nn.Linear.forward, nn.Embedding.forward) or "Norm" in kind.__name__
+    has_more = module._modules or module._buffers
+    return is_known and not has_more and any(True for _ in module.parameters())
 
 
 def _block(name: str, module: Any) -> Iterator[_Entry]:

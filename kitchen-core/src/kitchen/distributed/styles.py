@@ -60,6 +60,14 @@ class HeadParallel(ParallelStyle):
         return _hooked(module, device_mesh, Shard(0), Shard(0))
 
 
+class Replicated(ParallelStyle):
+    """For a layer that every rank runs whole. An optimizer wants all parameters as DTensors."""
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        _distribute(self, module, device_mesh, {})
+        return _hooked(module, device_mesh, Replicate(), Replicate())
+
+
 def _check_kind(style: ParallelStyle, module: nn.Module, kind: type) -> None:
     if not isinstance(module, kind):
         raise TypeError(
