@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+import kitchen
 from kitchen.integrations import demo, model_rows
 from kitchen.testing import benchmark
 from kitchen.testing.benchmark import Result, matrix_units
@@ -44,7 +45,11 @@ def test_the_stand_in_has_the_parameters_of_smollm2():
 def test_each_row_is_judged(small, row):
     result = measure(row)
     assert result.status in ("met", "missed")
-    assert {name.partition(".")[0] for name in result.kernels} == {"cpu"}
+    # In the default mode, a CPU with matrix instructions leaves a prefill's attention to PyTorch.
+    q = torch.empty(1, 9, 1 if "decode" in row.label else 9, 64, dtype=torch.bfloat16)
+    with kitchen.deterministic(row.target.level):
+        attends = kitchen.explain(kitchen.attention, q, q, q, causal=True).backend
+    assert {name.partition(".")[0] for name in result.kernels} == {"cpu", attends}
     assert result.notes == {
         "Kitchen": "the model has random weights, since the hub cannot be reached"
     }
