@@ -82,7 +82,7 @@ def test_a_batch_dependent_module_in_layer_3_is_named():
     ("fault", "cells"),
     [
         (planted.in_one_token_calls, {"chunked", "decode"}),
-        (planted.by_thread_count, {"threads=7"}),
+        pytest.param(planted.by_thread_count, {"threads=7"}, marks=pytest.mark.slow),
     ],
 )
 def test_other_faults_are_named(fault, cells, model):
@@ -245,7 +245,9 @@ def test_accuracy_sees_a_wrong_gradient_that_all_cells_share(model):
     assert cell.drift.module == "model.layers.0.mlp.0.down_proj"
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "gpt2"])
+@pytest.mark.parametrize(
+    "family", ["qwen2", pytest.param("gemma3_text", marks=pytest.mark.slow), "gpt2"]
+)
 def test_the_judge_is_the_stock_model_in_fp32_and_holds_little_of_it(family, monkeypatch):
     fetched, held, wide = weakref.WeakSet(), [], judge._Weight.wide
 

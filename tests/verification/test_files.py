@@ -123,7 +123,7 @@ def test_the_rollout_of_generate_is_green_and_one_bit_makes_it_red(model, saved)
     assert report.passed and report.cells["rollout"].logprobs.tokens == 5
     logprobs[2] = logprobs[2].nextafter(torch.tensor(0.0))
     report = judge(logprobs)
-    assert red(report) == {"rollout"} and "token 5 of sequence 0" in str(report)
+    assert red(report) == {"rollout"} and "a.jsonl, line 1, at token 5" in str(report)
     assert judge(logprobs, rollout_tolerance=1e-5).passed
     logprobs[2] = torch.nan
     assert not judge(logprobs, rollout_tolerance=1e-5).passed

@@ -16,6 +16,7 @@ from kitchen.integrations.patching.report import some
 from kitchen.integrations.verification import drift
 from kitchen.integrations.verification.digests import Summary
 from kitchen.integrations.verification.report import Cell, Drift, Gradients, Logprobs
+from kitchen.integrations.verification.rollouts import Rollout
 from kitchen.integrations.verification.running import Run
 from kitchen.integrations.verification.settings import Settings
 from kitchen.integrations.verification.tokens import Tokens
@@ -217,8 +218,9 @@ class Comparison:
         where = cell.drift or drift.of_gradients(far, self.canonical.recording, self.types)
         return dataclasses.replace(with_problems(cell, problem), drift=where)
 
-    def rollout(self, run: Run, recorded: list[float | None], tolerance: float, at: Tokens) -> Cell:
-        """Hold an engine's log-probabilities, one for each slot of `at`, to those of a run."""
+    def rollout(self, run: Run, rollouts: list[Rollout], tolerance: float, at: Tokens) -> Cell:
+        """Hold an engine's log-probabilities to those of a run on their tokens `at`."""
+        recorded = [value for each in rollouts for value in each.logprobs]
         cell = self.alone("rollout", run)
         if run.logprobs is None:
             return cell
@@ -234,8 +236,9 @@ class Comparison:
         sequence, position = at.place(slots[worst])
         return with_problems(
             cell,
-            f"recorded log-probabilities differ from the model's, most for token {position + 1} of"
-            f" sequence {sequence}: {theirs[worst]:.9g} against {ours[worst]:.9g}",
+            f"recorded log-probabilities differ from the model's, most in"
+            f" {rollouts[sequence].place}, at token {position + 1} from 0 of prompt and answer:"
+            f" {theirs[worst]:.9g} against {ours[worst]:.9g}",
         )
 
 

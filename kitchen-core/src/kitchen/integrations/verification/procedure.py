@@ -304,9 +304,8 @@ class _Verification:
             cells.append(here.bitwise(f"threads={count}", found))
         if plan.rollouts:
             theirs = Tokens(each.sequence for each in plan.rollouts)
-            recorded = [value for each in plan.rollouts for value in each.logprobs]
             found = run("rollout", layouts.canonical, False, theirs)
-            cells.append(here.rollout(found, recorded, plan.rollout_tolerance, theirs))
+            cells.append(here.rollout(found, plan.rollouts, plan.rollout_tolerance, theirs))
         return here, cells
 
     def _subject(self) -> tuple[Subject | None, list[str]]:

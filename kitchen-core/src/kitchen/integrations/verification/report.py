@@ -34,7 +34,7 @@ class Logprobs:
 
     def __str__(self) -> str:
         if self.tolerance is not None:
-            return f"{'within' if self.passed else 'beyond'} {self.tolerance:g}"
+            return f"{'close' if self.passed else 'too far'}: rms {self.rms:.2g}"
         if self.differing:
             return f"{self.differing} of {self.tokens} differ"
         return "same bits" if self.passed else "not finite"
@@ -59,7 +59,7 @@ class Gradients:
 
     def __str__(self) -> str:
         if self.differing is None:
-            return f"{'within' if self.passed else 'beyond'} {self.tolerance:g}"
+            return f"{'close' if self.passed else 'too far'}: median {self.median_error:.2g}"
         if not self.differing:
             return "same bits" if self.passed else "not finite"
         if self.passed:
