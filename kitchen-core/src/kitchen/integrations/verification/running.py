@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from kitchen.dispatch.selection import NoKernelError
 from kitchen.dispatch.tracing import trace
 from kitchen.gradients import invariant_gradients
 from kitchen.integrations import loading
-from kitchen.integrations.patching.coverage import entrance
+from kitchen.integrations.patching.coverage.entrance import unwatched
 from kitchen.integrations.verification import digests
 from kitchen.integrations.verification.digests import Summary
 from kitchen.integrations.verification.layouts import Batch
@@ -50,16 +50,6 @@ def could_not_run(error: BaseException) -> str:
     kind = "" if isinstance(error, NoKernelError) else f"{type(error).__name__}: "
     notes = getattr(error, "__notes__", ())
     return "\n".join([f"it could not run: {kind}{str(error).strip()}", *notes])
-
-
-@contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    """Let a patched model run even with arithmetic that deterministic mode does not cover."""
-    before, entrance._thread.inside = entrance._thread.inside, True
-    try:
-        yield
-    finally:
-        entrance._thread.inside = before
 
 
 def new_cache(model: nn.Module) -> dict[str, Any]:

@@ -8,8 +8,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from kitchen.integrations.patching.coverage.entrance import unwatched
 from kitchen.integrations.verification import layouts
-from kitchen.integrations.verification.running import new_cache, unwatched
+from kitchen.integrations.verification.running import new_cache
 from kitchen.integrations.verification.subject import Subject
 from kitchen.integrations.verification.tokens import Sequence
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -133,6 +133,16 @@ def _reasons(model: nn.Module) -> dict[str, str]:
         elif isinstance(module, nn.Linear | nn.Embedding) and "forward" not in vars(module):
             reasons[name] = "if it is new, as after `resize_token_embeddings`, patch again"
     return reasons
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Let a patched model run even with arithmetic that deterministic mode does not cover."""
+    before, _thread.inside = _thread.inside, True
+    try:
+        yield
+    finally:
+        _thread.inside = before
 
 
 def rehearsing() -> None:
