@@ -13,8 +13,8 @@ from kitchen.testing.suite import samples_of
 
 # Its reference reads the lengths of the sequences on the host.
 DECLINED = {"attention_varlen"}
-# The kit puts NaN only in floats, and all its inputs are codes.
-OF_CODES = {"dequantize_mxfp8"}
+# The kit puts NaN only in floats, and all their inputs are integers or codes.
+OF_CODES = {"dequantize_mxfp8", "binned_total"}
 SAMPLED = [op.name for op in ops if op.samples and op.name not in DECLINED]
 
 
@@ -41,7 +41,9 @@ def test_every_op_on_its_varied_sample(op, device):
     sample = next(s for s in valid if s.varied)
     first, last = (f"{sample.name}.{dtype_name(sample.dtypes[at])}" for at in (0, -1))
     cases = [first, last, f"{last}.transposed"]
-    if sample.dtypes[-1].is_floating_point and op not in OF_CODES:
+    if op == "logp_join":  # Its inputs are written out, and so are those that are not finite.
+        cases += ["spoiled.fp32"]
+    elif sample.dtypes[-1].is_floating_point and op not in OF_CODES:
         cases += [f"{last}.*_nan", f"{last}.*_inf"]
     passes(op, cases, device, checks="[!o]*")
 
