@@ -91,6 +91,7 @@ def test_other_faults_are_named(fault, cells, model):
     threads = torch.get_num_threads()
     report = kitchen.verify(model, cells=wanted, threads=[threads, 7], **QUICK)
     assert red(report) == cells and torch.get_num_threads() == threads
+    assert f"threads={threads} repeats it" in report.notes[0]
     assert {report.cells[cell].drift.module for cell in cells} == {name}
     if "chunked" in cells:  # The first sequence has 9 inputs, so its fourth goes alone.
         found = report.cells["chunked"].drift
@@ -119,6 +120,37 @@ def test_drift_between_two_modules_is_laid_to_their_caller(model):
     found = kitchen.verify(model, cells="batch", **QUICK).cells["batch"].drift
     assert (found.module, found.kind) == ("model.layers.1.self_attn", "inside")
     assert found.before == "model.layers.1.self_attn.o_proj"
+
+
+def test_drift_after_the_last_module_is_laid_to_the_model(model):
+    def scales(_, args, output):
+        output.logits = planted.by_batch_size(output.logits)
+
+    model.register_forward_hook(scales)
+    found = kitchen.verify(model, cells="batch", **QUICK).cells["batch"].drift
+    assert (found.module, found.type, found.kind) == ("", "Qwen3ForCausalLM", "output")
+
+
+def test_a_forward_that_uses_the_users_own_parameters_is_red_and_leaves_them(model):
+    kitchen.patch(model, deterministic=True)
+    mlp = model.model.layers[0].mlp
+    mlp.forward = lambda x, inner=mlp.forward: inner(x)
+    report = kitchen.verify(model, cells=["batch", "accuracy"], **QUICK)
+    assert red(report) == set(report.cells)
+    assert "holds on to a parameter" in report.cells["batch"].problems[0]
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_lora_model_whatever_the_caller_has_set(model):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(model, config)
+    with torch.device("meta"), kitchen.deterministic("portable"):
+        report = kitchen.verify(model, cells=["packed", "accuracy"], **QUICK)
+        with pytest.raises(ValueError, match="has asked for 'portable'"):
+            kitchen.verify(model, deterministic="invariant")
+    assert report.passed and report.cells["packed"].gradients.parameters == 4, report
+    assert report.provenance["settings"]["deterministic"] == "portable"
 
 
 def test_a_fault_in_the_backward_pass_alone(model):
@@ -301,7 +333,8 @@ def test_other_families_with_the_built_in_prompts(family, dtype, options):
     [
         ({"cells": "bach"}, "`cells` has 'bach', but must be among batch"),
         ({"cells": []}, "nothing else is asked for"),
-        ({"tp": [2, 0]}, "`tp` must be a whole number from 1, but is 0"),
+        ({"tp": [2, 0]}, "`tp` must be a whole number from 1 to 64, but is 0"),
+        ({"prompts": [[1, 2], [3]], "tokens": 1}, "needs 3 to be cut into chunks"),
         ({"batch_size": 1}, "from 2"),
         ({"threads": 2, "cells": "batch"}, "needs the cell threads"),
         ({"tolerance": math.nan}, "finite"),
@@ -320,11 +353,15 @@ def test_bad_options(options, message, model):
 
 
 def test_bad_models(model):
+    odd = copy.deepcopy(model)
+    odd.config.extra = object()
     for bad, message in (
         (torch.nn.Linear(2, 2), "but is a Linear"),
         (model.model, "but is a Qwen3Model"),
         (copy.deepcopy(model).double(), "but is torch.float64"),
         (copy.deepcopy(model).to("meta"), "on the meta device"),
+        (torch.compile(model, backend="eager"), "wrapped by torch.compile"),
+        (odd, "must be plain data"),
     ):
         with pytest.raises(ValueError, match=message):
             kitchen.verify(bad)

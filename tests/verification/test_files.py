@@ -34,6 +34,10 @@ def saved(tmp_path):
         ("a.JSON", json.dumps([{"prompt": CHAT}, {"messages": CHAT}], indent=2), [CHAT, CHAT]),
         ("a.json", json.dumps(CHAT), [CHAT]),
         ("a.json", '["a", "b"]', ["a", "b"]),
+        ("a.json", '[{"role": "cook", "prompt": "a", "PROMPT": "b"}]', ["a"]),
+        ("a.json", "[1.0, 2.0]", [(1, 2)]),
+        ("a.txt", "[1, 2]\n[3]\n", [(1, 2), (3,)]),
+        ("a.txt", "[1] says so", ["[1] says so"]),
     ],
 )
 def test_prompts(name, content, expected, encoding, saved):
@@ -99,11 +103,23 @@ def test_the_spellings_of_a_rollout(record, saved):
         ({"prompt_token_ids": None}, "the first token of a sequence has no log-probability"),
         ({"prompt_token_ids": [], "token_ids": None, "output_ids": [7]}, "needs prompt_token_ids"),
         ({"temperature": 0}, "must be above 0"),
+        ({"temperature": 10**400}, "must be above 0"),
+        ({"logprobs": [-1, -(10**400)]}, "one number or null for each token"),
     ],
 )
 def test_bad_rollouts(change, message):
     with pytest.raises(InputError, match=message):
         rollouts.read([ROLLOUT | change])
+
+
+def test_a_rollout_is_held_to_training_and_its_nulls_are_counted(model):
+    own = kitchen.verify(model, cells="decode", **QUICK).canonical["sequences"][0]
+    own["logprobs"][:2], own["logprobs"][4] = [None, None], None
+    options = {"rollout": [own, ROLLOUT | {"logprobs": [None, None]}], "cells": [], **QUICK}
+    report = kitchen.verify(model, **options)
+    assert report.passed and "null for 3 of its answers' tokens" in report.notes[0]
+    model.model.norm.register_forward_hook(lambda norm, args, y: y * (1 + norm.training))
+    assert red(kitchen.verify(model, **options)) == {"rollout"}
 
 
 def test_the_rollout_of_generate_is_green_and_one_bit_makes_it_red(model, saved):

@@ -8,8 +8,10 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import kitchen
+from kitchen.integrations.verification import ranks
 from verification import planted
 from verification.conftest import QUICK, qwen3, red
 
@@ -46,6 +48,13 @@ def test_a_qwen3_is_green_at_every_degree(tied):
     report = kitchen.verify(model, tp=[1, 2, 4, 8], cells=[], tokens=8)
     assert report.passed and len(report.cells) == 9, report
     assert all(report.cells[f"tp={degree}"].gradients.passed for degree in (1, 2, 4, 8))
+
+
+def test_ranks_that_start_as_they_do_for_a_device(model, monkeypatch):
+    method = ranks._start_method(torch.device("cuda"))
+    monkeypatch.setattr(ranks, "_start_method", lambda device: method)
+    report = kitchen.verify(model, tp=2, cells=[], **QUICK)
+    assert method == "spawn" and report.passed, report
 
 
 def test_the_stock_model_is_red_but_close(model):

@@ -49,6 +49,7 @@ def shape(value):
 def test_the_stored_report_still_verifies_and_has_the_same_keys(report):
     assert kitchen.verify(stored_model(), against=STORED, cells=[]).passed
     ours, stored = report.to_json(), json.loads(STORED.read_text())
+    assert ours["canonical"]["modules"].pop("").keys() == {"output"}  # It was added since.
     assert ours["canonical"] == stored["canonical"]
     for each in (ours, stored):
         each["machine"]["backends"] = each["machine"]["backends"]["cpu"]
@@ -79,6 +80,7 @@ def test_another_report_that_differs_is_red(report):
     model.model.layers[0].mlp.register_forward_hook(lambda _, args, x: x * 1.25)
     found = kitchen.verify(model, against=report, cells=[])
     assert red(found) == {"against"} and found.cells["against"].drift.module == "model.layers.0.mlp"
+    assert "only that the run repeats" in found.notes[0]
 
     model = stored_model()
     model.model.embed_tokens.weight.data[95, 0] += 1
@@ -86,6 +88,8 @@ def test_another_report_that_differs_is_red(report):
     assert found.cells["against"].problems == ("the other report was made with other weights",)
 
     data = report.to_json()
+    data["machine"]["cpu"] = "another"
+    assert not kitchen.verify(stored_model(), against=data, cells=[]).notes
     data["canonical"]["gradients"]["model.norm.weight"] = "0" * 64
     cell = kitchen.verify(stored_model(), against=data, cells=[]).cells["against"]
     assert not cell.passed and (cell.gradients.differing, cell.drift.module) == (1, "model.norm")
@@ -125,6 +129,14 @@ def test_the_command(command, folder, tmp_path):
     assert outcome.code == 1 and "fp32 on cpu, stock" in outcome.out
     outcome = command(*quick, "single", "--backend", "vendor")
     assert outcome.code == 1 and "the backend vendor is not installed" in outcome.out
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs /dev/full")
+def test_a_full_disk_loses_only_its_own_file(command, folder, tmp_path):
+    quick = ["verify", folder, "--tokens", "1", "--cells", "batch", "--backend", "vendor"]
+    outcome = command(*quick, "--report", "/dev/full", "--html", str(tmp_path / "a.html"))
+    assert outcome.code == 2 and "No space left" in outcome.err
+    assert "Red: 2 of 2" in outcome.out and "Red: 2 of 2" in (tmp_path / "a.html").read_text()
 
 
 def test_mistakes_in_the_command(command, folder, tmp_path):

@@ -121,6 +121,7 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 
 
 def _write(arguments: argparse.Namespace, report: Report) -> None:
+    failures = []
     for name, text in (
         (arguments.report, lambda: json.dumps(report.to_json(), indent=1) + "\n"),
         (arguments.html, report.to_html),
@@ -129,7 +130,9 @@ def _write(arguments: argparse.Namespace, report: Report) -> None:
             if name is not None:
                 Path(name).write_text(text(), encoding="utf-8", errors="replace")
         except OSError as error:
-            raise UsageError(f"{name!r} cannot be written: {error.strerror}") from None
+            failures.append(f"{name!r} cannot be written: {error.strerror}")
+    if failures:
+        raise UsageError("; ".join(failures))
 
 
 def _print(report: Report) -> None:

@@ -33,6 +33,7 @@ NOT_FINITE = "some log-probabilities are not finite"
 OTHER_LOGPROBS = "log-probabilities differ from the canonical run's"
 OTHER_GRADIENTS = "gradients differ from the canonical run's"
 NO_CANONICAL = "the canonical run gave nothing to compare with"
+NO_GRADIENTS = "one of the two runs has no gradients to compare"
 
 _CLIP = (0.8, 1.2)
 
@@ -114,7 +115,7 @@ class Comparison:
         problems, where = [*run.problems, *self._fallbacks(run)], None
         if run.logprobs is not None and not run.logprobs.isfinite().all():
             problems.append(NOT_FINITE)
-            if module := run.recording.not_finite:
+            if (module := run.recording.not_finite) is not None:
                 where = Drift(module, self.types[module], "not finite")
         if run.gradients is not None:
             if broken := [name for name, each in run.gradients.items() if not each.finite]:
@@ -145,7 +146,9 @@ class Comparison:
         cell = dataclasses.replace(cell, logprobs=found, layers=layers)
         if found.differing:
             where = drift.first(run.recording, canonical.recording, self.tokens, self.types)
-            cell = dataclasses.replace(with_problems(cell, OTHER_LOGPROBS), drift=where)
+            cell = dataclasses.replace(
+                with_problems(cell, OTHER_LOGPROBS), drift=where or cell.drift
+            )
         if run.gradients is None:
             return cell
         if not canonical.gradients:
@@ -168,15 +171,19 @@ class Comparison:
         cell = dataclasses.replace(cell, gradients=gradients)
         if agree:
             return cell
-        where = cell.drift or drift.of_gradients(names, self.canonical.recording, self.types)
-        return dataclasses.replace(with_problems(cell, OTHER_GRADIENTS), drift=where)
+        return self._blaming(with_problems(cell, OTHER_GRADIENTS), names)
+
+    def _blaming(self, cell: Cell, parameters: list[str]) -> Cell:
+        """Gradients say where a cell drifts only if its forward pass does not."""
+        if cell.drift or not (cell.logprobs and cell.logprobs.passed):
+            return cell
+        where = drift.of_gradients(parameters, self.canonical.recording, self.types)
+        return dataclasses.replace(cell, drift=where)
 
     def accuracy(self, judge: Run, tolerance: float) -> Cell:
         """Hold the canonical run to the fp32 model's."""
         cell, canonical = self.alone("accuracy", judge), self.canonical
-        if judge.logprobs is None:
-            return cell
-        if canonical.logprobs is None:
+        if judge.logprobs is None or canonical.logprobs is None:
             return with_problems(cell, NO_CANONICAL)
         found = logprobs(canonical.logprobs, judge.logprobs, self.tokens.answers)
         close = found.rms <= tolerance and found.largest <= _TOKEN * tolerance
@@ -197,10 +204,10 @@ class Comparison:
             )
             where = Drift(far.module, self.types[far.module], "accuracy")
             cell = dataclasses.replace(with_problems(cell, problem), drift=where)
-        if canonical.gradients and judge.gradients:
-            errors = _errors(canonical.gradients, judge.gradients)
-            cell = self._with_gradient_errors(cell, errors, tolerance)
-        return cell
+        if not (canonical.gradients and judge.gradients):
+            return with_problems(cell, NO_GRADIENTS)
+        errors = _errors(canonical.gradients, judge.gradients)
+        return self._with_gradient_errors(cell, errors, tolerance)
 
     def _with_gradient_errors(self, cell: Cell, errors: dict[str, float], tolerance: float) -> Cell:
         median, largest = statistics.median(errors.values()), max(errors.values())
@@ -215,8 +222,7 @@ class Comparison:
             f" {largest:.2g} for {max(errors, key=errors.__getitem__)}, but {tolerance:g} and"
             f" {_GRADIENT * tolerance:g} are allowed"
         )
-        where = cell.drift or drift.of_gradients(far, self.canonical.recording, self.types)
-        return dataclasses.replace(with_problems(cell, problem), drift=where)
+        return self._blaming(with_problems(cell, problem), far)
 
     def rollout(self, run: Run, rollouts: list[Rollout], tolerance: float, at: Tokens) -> Cell:
         """Hold an engine's log-probabilities to those of a run on their tokens `at`."""

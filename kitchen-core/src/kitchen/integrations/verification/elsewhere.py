@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kitchen.dispatch.meta import dtype_name
 from kitchen.integrations.patching.mode import KERNEL_DTYPES
-from kitchen.integrations.verification import comparison, drift, provenance, records, settings
+from kitchen.integrations.verification import comparison, drift, provenance, records
 from kitchen.integrations.verification.comparison import Comparison
 from kitchen.integrations.verification.records import File, Record, shown
 from kitchen.integrations.verification.report import (
@@ -38,6 +38,7 @@ class Other:
     passed: bool
     dtype: torch.dtype
     deterministic: Guarantee | None
+    setup: tuple[Any, ...]
     weights: str
     config: dict[str, Any]
     sequences: list[Sequence]
@@ -80,13 +81,16 @@ def _parsed(record: Record) -> Other:
             raise ValueError("the lengths of a sequence do not fit together")
         sequences.append(Sequence(ids, int(prompt)))
         logprobs += [math.nan if value is None else value for value in each["logprobs"]]
-    if not sequences:
-        raise ValueError("it has no sequence")
+    if len(sequences) < 2:
+        raise ValueError("it has fewer than two sequences")
+    if level not in (None, "invariant", "portable"):
+        raise ValueError(f"its mode is {shown(level)}")
     return Other(
         place=record.place,
         passed=bool(data["passed"]),
         dtype=_DTYPES[data["settings"]["dtype"]],
-        deterministic=None if level is None else settings.guarantee(level),
+        deterministic=level,
+        setup=setup(data, data["cells"][0]["served"]),
         weights=data["model"]["weights"],
         config=dict(data["model"]["config"]),
         sequences=sequences,
@@ -94,6 +98,11 @@ def _parsed(record: Record) -> Other:
         gradients=None if canonical["gradients"] is None else dict(canonical["gradients"]),
         modules={name: dict(sides) for name, sides in canonical["modules"].items()},
     )
+
+
+def setup(about: Mapping[str, Any], served: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Return what made a canonical run: the machine, the device and the kernels."""
+    return about["machine"], about["settings"]["device"], served
 
 
 def cell(other: Other, here: Comparison, model: Mapping[str, Any]) -> Cell:
@@ -108,13 +117,14 @@ def cell(other: Other, here: Comparison, model: Mapping[str, Any]) -> Cell:
         problems.append("log-probabilities differ from the other report's")
         where = _first_drift(other, here)
     if run.gradients is None or other.gradients is None:
-        problems.append("one of the two canonical runs has no gradients")
+        problems.append(comparison.NO_GRADIENTS)
     else:
         names = comparison.differing(comparison.digests_of(run.gradients), other.gradients)
         gradients = Gradients(not names, len(other.gradients), len(names))
         if names:
             problems.append("gradients differ from the other report's")
-            where = where or drift.of_gradients(names, run.recording, here.types)
+            if found.passed:
+                where = drift.of_gradients(names, run.recording, here.types)
     if model["weights"] != other.weights:
         problems.insert(0, "the other report was made with other weights")
     elif problems:

@@ -1,6 +1,6 @@
 """The program that starts tensor-parallel ranks for ranks.py, and outlives none of them.
 
-It imports the libraries once and computes nothing, so on Linux each rank can be a fork of it. As a
+It imports the libraries once and computes nothing, so each rank can be a fork of it. As a
 program of its own, it makes `multiprocessing` import this module and never the user's script.
 """
 
@@ -24,23 +24,22 @@ from kitchen.integrations.verification.running import could_not_run
 _PRELOADED = ("transformers.modeling_utils", "transformers.modeling_layers")
 
 
-def main(folder: Folder, threads: int) -> None:
+def main(folder: Folder, threads: int, method: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # What a model prints must not pass for an answer.
     for name in _PRELOADED:
         importlib.import_module(name)
     with contextlib.suppress(EOFError, BrokenPipeError):
         while line := sys.stdin.readline():
-            problems = _launch(folder, int(line), threads, answers.fileno())
+            problems = _launch(folder, int(line), threads, method, answers.fileno())
             print(json.dumps(problems), file=answers, flush=True)
     shutil.rmtree(folder.path, ignore_errors=True)  # The caller was killed before it could.
 
 
-def _launch(folder: Folder, degree: int, threads: int, answers: int) -> list[str]:
+def _launch(folder: Folder, degree: int, threads: int, method: str, answers: int) -> list[str]:
     """Return what went wrong. The first rank that fails ends the others."""
-    forks = sys.platform == "linux"
-    context: Any = multiprocessing.get_context("fork" if forks else "spawn")
-    shared = (folder, degree, max(1, threads // degree), answers if forks else None)
+    context: Any = multiprocessing.get_context(method)
+    shared = (folder, degree, max(1, threads // degree), answers if method == "fork" else None)
     processes = [context.Process(target=_rank, args=(rank, *shared)) for rank in range(degree)]
     try:
         for process in processes:
@@ -88,4 +87,4 @@ def _rank(rank: int, folder: Folder, degree: int, threads: int, answers: int | N
 
 
 if __name__ == "__main__":
-    main(Folder(Path(sys.argv[1])), int(sys.argv[2]))
+    main(Folder(Path(sys.argv[1])), int(sys.argv[2]), sys.argv[3])

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kitchen.dispatch import modes
 from kitchen.dispatch.meta import dtype_name
 from kitchen.integrations import loading
 from kitchen.integrations.patching.recognisers.linear import PLAIN_WEIGHTS
@@ -43,6 +44,8 @@ from kitchen.integrations.verification.tokens import Sequence, Tokens
 Progress = Callable[[int], AbstractContextManager[Callable[[str], None]]]
 
 _ANSWER_TOKENS = 16
+# Two are inputs, so that `chunked` and `decode` have a place to cut.
+_FEWEST_TOKENS = 3
 
 
 def verify(
@@ -104,7 +107,7 @@ def verify(
     plan = _Plan(
         cells=checked.cells(cells),
         threads=checked.thread_counts(threads),
-        degrees=checked.counts("tp", tp),
+        degrees=checked.counts("tp", tp, checked.MOST_RANKS),
         length=checked.count("tokens", _ANSWER_TOKENS if tokens is None else tokens),
         batch_size=checked.count("batch_size", batch_size, least=2),
         tolerance=None if tolerance is None else checked.tolerance("tolerance", tolerance),
@@ -130,11 +133,17 @@ def verify(
     if plan.other is not None:
         _check_against(plan.other, prompts is not None or tokens is not None, dtype, bool(stock))
         dtype, level = plan.other.dtype, level or plan.other.deterministic
+    if modes.parse(modes.state.mode).guarantee.name == "PORTABLE":  # Nothing inside can weaken it.
+        if deterministic is not None and level != "portable":
+            raise InputError(
+                "`deterministic` is 'invariant', but KITCHEN_DETERMINISTIC or a `with` block has"
+                " asked for 'portable'"
+            )
+        level = "portable"
     device = None if device is None else checked.device(device)
     texts = [] if prompts is None else prompting.read(prompts, prompt_key)
 
-    # The caller's modes must not decide what is verified.
-    with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast():
+    with _plain_torch():
         name, source, own_tokenizer = _loaded(model, dtype)
         device = device or next(source.parameters()).device
         settings = Settings(device, backends, level or "invariant", bool(stock))
@@ -143,6 +152,16 @@ def verify(
         steps = verification.steps(len(encoded))
         with progress(steps) if progress else contextlib.nullcontext(lambda label: None) as advance:
             return verification.run(name, encoded, advance)
+
+
+@contextlib.contextmanager
+def _plain_torch() -> Iterator[None]:
+    """The caller's modes of PyTorch must not decide what is verified."""
+    # A default device is a function mode, which slows each call down.
+    on_host = torch.get_default_device().type == "cpu"
+    host = contextlib.nullcontext() if on_host else torch.device("cpu")
+    with host, torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast():
+        yield
 
 
 def _check_against(
@@ -163,11 +182,17 @@ def _check_against(
 def _loaded(model: File | nn.Module, dtype: torch.dtype | None) -> tuple[str, nn.Module, Any]:
     if isinstance(model, str | os.PathLike):
         try:
-            return os.fspath(model), *loading.load(os.fspath(model), dtype)
+            source, tokenizer = loading.load(os.fspath(model), dtype)
         except (loading.LoadingError, loading.HubUnreachableError) as error:
             raise InputError(str(error)) from error
+        return os.fspath(model), _usable(source), tokenizer
+    source = _usable(model)
+    return source.config.name_or_path or type(source).__name__, source, None
+
+
+def _usable(model: Any) -> Any:
     find_head = getattr(model, "get_output_embeddings", None)
-    config: Any = getattr(model, "config", None)
+    config = getattr(model, "config", None)
     if not find_head or find_head() is None or getattr(config, "is_encoder_decoder", False):
         raise InputError(
             "`model` must be a hub name, a folder or a causal language model of transformers,"
@@ -177,7 +202,13 @@ def _loaded(model: File | nn.Module, dtype: torch.dtype | None) -> tuple[str, nn
         if weight.is_meta or type(weight) not in PLAIN_WEIGHTS:
             what = "on the meta device" if weight.is_meta else f"a {type(weight).__name__}"
             raise InputError(f"`model` must have plain, loaded weights, but {name} is {what}")
-    return config.name_or_path or type(model).__name__, model, None
+    for name, module in model.named_modules():
+        if "_orig_mod" in module._modules:
+            raise InputError(
+                f"{name or '`model`'} is wrapped by torch.compile, but the cells run eager code:"
+                " give its `_orig_mod` instead"
+            )
+    return model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -222,6 +253,12 @@ class _Verification:
             prompts, added = prompting.encoded(texts, tokenizer, vocabulary), plan.length
         else:
             prompts, added = [Record(plan.other.place, s.ids) for s in plan.other.sequences], 0
+        for prompt in prompts:
+            if len(prompt.value) + added < _FEWEST_TOKENS:
+                raise prompt.mistake(
+                    f"with its answer it has {len(prompt.value) + added} tokens, but needs"
+                    f" {_FEWEST_TOKENS} to be cut into chunks"
+                )
         recorded = [(Record(each.place, each.sequence.ids), 0) for each in plan.rollouts]
         for record, more in [*((prompt, added) for prompt in prompts), *recorded]:
             if (highest := max(record.value)) >= vocabulary:
@@ -240,7 +277,7 @@ class _Verification:
         plan = self._plan
         stages = 1 + (plan.other is None) + ("accuracy" in plan.cells)
         stages += len(self._layouts) + len(self._threads) + len(plan.degrees)
-        return stages * sequences + len(plan.rollouts)
+        return stages * sequences + len(rollouts.judged(plan.rollouts))
 
     @contextlib.contextmanager
     def _stage(self, label: str, steps: int | None = None) -> Iterator[Callable[[int], None]]:
@@ -266,14 +303,15 @@ class _Verification:
         here, cells = self._in_this_process(prompts)
         gc.collect()  # The judge and the ranks need the device's memory.
         if settings.device.type != "cpu":
-            torch.get_device_module(settings.device).empty_cache()
+            with contextlib.suppress(RuntimeError):  # The cells already tell of a device's fault.
+                torch.get_device_module(settings.device).empty_cache()
         if plan.degrees:
             cells += self._in_ranks(here)
         if "accuracy" in plan.cells:
             cells.append(self._accuracy(here))
         if plan.other is not None:
             cells.append(elsewhere.cell(plan.other, here, about["model"]))
-        notes = (*self._notes, *self._qualifications(cells))
+        notes = (*self._notes, *self._qualifications(cells, about))
         canonical = provenance.canonical(here.tokens, here.canonical)
         return Report({cell.name: cell for cell in cells}, notes, about, canonical)
 
@@ -286,7 +324,8 @@ class _Verification:
             with self._stage(label, len(on.sequences)) as advance:
                 if model is None:
                     return Run(problems=list(obstacles))
-                return running.attempt(model, on, layout(on, plan.batch_size), trains, advance)
+                batches, scores_only = layout(on, plan.batch_size), on is not tokens
+                return running.attempt(model, on, batches, trains, advance, scores_only)
 
         canonical = run("canonical", layouts.canonical, True)
         if model and model.refusal:
@@ -302,10 +341,10 @@ class _Verification:
             with _threads(count):
                 found = run(f"threads={count}", layouts.canonical, True)
             cells.append(here.bitwise(f"threads={count}", found))
-        if plan.rollouts:
-            theirs = Tokens(each.sequence for each in plan.rollouts)
-            found = run("rollout", layouts.canonical, False, theirs)
-            cells.append(here.rollout(found, plan.rollouts, plan.rollout_tolerance, theirs))
+        if judged := rollouts.judged(plan.rollouts):
+            theirs = Tokens(each.sequence for each in judged)
+            found = run("rollout", layouts.canonical, True, theirs)
+            cells.append(here.rollout(found, judged, plan.rollout_tolerance, theirs))
         return here, cells
 
     def _subject(self) -> tuple[Subject | None, list[str]]:
@@ -361,7 +400,11 @@ class _Verification:
     def _note_stock_accuracy(self, here: Comparison, exact: Run, tolerance: float) -> None:
         """Tell a fault of Kitchen's from a model that its dtype does not suit."""
         settings, tokens = dataclasses.replace(self._settings, stock=True), here.tokens
-        model = Subject(subject.on(self._source, settings.device, self._cast), settings)
+        try:
+            model = Subject(subject.on(self._source, settings.device, self._cast), settings)
+        except Exception as error:  # A note must not cost the report.
+            self._notes.append(f"As for the stock model, {running.could_not_run(error)}")
+            return
         trains = exact.gradients is not None
         run = running.attempt(model, tokens, layouts.canonical(tokens, 1), trains, lambda _: None)
         cell = dataclasses.replace(here, canonical=run).accuracy(exact, tolerance)
@@ -377,7 +420,8 @@ class _Verification:
                 f" and {gradients.error:.2g} at most."
             )
 
-    def _qualifications(self, cells: list[Cell]) -> Iterator[str]:
+    def _qualifications(self, cells: list[Cell], about: dict[str, Any]) -> Iterator[str]:
+        plan = self._plan
         if subject.has_dropout(self._source):
             yield "The model has dropout, which was set to 0 here. Training must do the same."
         for cell in cells:
@@ -387,8 +431,17 @@ class _Verification:
                     f" {found.parameters} have other bits, with a relative error of up to"
                     f" {found.error:.2g} where {found.tolerance:g} is allowed."
                 )
-        if self._plan.other is not None and not self._plan.other.passed:
+        if (threads := about["machine"]["threads"]) in self._threads:
+            yield f"The canonical run has that many threads too, so threads={threads} repeats it."
+        if left_out := rollouts.left_out(plan.rollouts):
+            yield f"Not judged: the rollout has null for {left_out} of its answers' tokens."
+        if plan.other and not plan.other.passed:
             yield "The other report is itself red."
+        if plan.other and plan.other.setup == elsewhere.setup(about, cells[0].served):
+            yield (
+                "The other report has the same machine, versions, device and kernels, so `against`"
+                " shows only that the run repeats."
+            )
 
 
 @contextlib.contextmanager

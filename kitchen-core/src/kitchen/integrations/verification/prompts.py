@@ -18,8 +18,8 @@ _ID_KEYS = ("prompt_token_ids", "prompt_ids", "input_ids")
 _KEYS = (*_ID_KEYS, "prompt", "messages", "question", "problem", "instruction", "text")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".yaml", ".yml", ".gz", ".zst")
-# No prompt in plain text begins so, while "[INST]" and "{name}" are common.
-_JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"')
+# No prompt in plain text begins so, while "[INST]" and "{name}" are common. Or it is all token ids.
+_JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"|\s*\[[\s\d.,\[\]]*\Z')
 
 # With their answers, these end on both sides of the edge of attention's first block of keys.
 _BUILT_IN = (
@@ -74,8 +74,8 @@ def _prompt(record: Record, key: str | None) -> Any:
     if isinstance(value, list) and value and all(map(records.is_message, value)):
         return value
     raise record.mistake(
-        "a prompt must be some text, a list of token ids or a list of messages with a `role`,"
-        f" but is {shown(value)}"
+        "a prompt must be some text, a list of token ids or a list of messages with a `role` and"
+        f" a `content`, but is {shown(value)}"
     )
 
 

@@ -19,7 +19,7 @@ from kitchen.integrations.verification import digests
 from kitchen.integrations.verification.comparison import digests_of
 from kitchen.integrations.verification.recorder import Recording
 from kitchen.integrations.verification.running import Run
-from kitchen.integrations.verification.settings import Settings
+from kitchen.integrations.verification.settings import InputError, Settings
 from kitchen.integrations.verification.tokens import Tokens
 
 _CHECKSUM_DIGITS = 16
@@ -33,7 +33,6 @@ def describe(
     settings: Settings,
     batch_size: int,
 ) -> dict[str, Any]:
-    config: Any = model.config
     return {
         "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "model": {
@@ -41,7 +40,7 @@ def describe(
             "type": type(model).__name__,
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
             "weights": weights,
-            "config": json.loads(config.to_json_string()),
+            "config": _config(model.config),
         },
         "settings": {
             "stock": settings.stock,
@@ -55,16 +54,23 @@ def describe(
     }
 
 
+def _config(config: Any) -> dict[str, Any]:
+    try:
+        return json.loads(config.to_json_string())
+    except TypeError as error:
+        raise InputError(f"the config of `model` must be plain data, but: {error}") from error
+
+
 def _machine(device: torch.device) -> dict[str, Any]:
     import transformers
 
-    on_host = device.type == "cpu"
+    name_of = getattr(torch.get_device_module(device), "get_device_name", None)
     return {
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.processor(),
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
-        "device_name": None if on_host else torch.get_device_module(device).get_device_name(device),
+        "device_name": name_of(device) if name_of else None,
         "versions": {
             "kitchen": __version__,
             "torch": str(torch.__version__),

@@ -122,9 +122,10 @@ class Launcher:
         environment = os.environ | dict.fromkeys(_INTERFACES, _LOOPBACK)
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         environment.setdefault("OMP_WAIT_POLICY", "passive")  # Ranks may outnumber the cores.
+        threads, method = str(torch.get_num_threads()), _start_method(self._job.settings.device)
         with (folder.path / "log").open("w") as log:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", _LAUNCHER, folder.path, str(torch.get_num_threads())],
+                [sys.executable, "-P", "-m", _LAUNCHER, folder.path, threads, method],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -145,6 +146,11 @@ class Launcher:
             if pickler is pickle:
                 error.add_note(NEEDS_CLOUDPICKLE)
             raise
+
+
+def _start_method(device: torch.device) -> str:
+    """A fork cannot use a device once an import has as much as asked whether it is there."""
+    return "fork" if sys.platform == "linux" and device.type == "cpu" else "spawn"
 
 
 def ending(code: int) -> str:

@@ -57,11 +57,14 @@ def layer_names(model: nn.Module) -> list[str]:
 
 
 class Recorder:
-    """Hooks all modules but the `unhooked` ones while it is entered. `call` says what they see."""
+    """Hooks all modules but the `unhooked` ones while it is entered. `call` says what they see.
+
+    With no `slots` to keep, it looks only for the first output that is not finite.
+    """
 
     def __init__(self, model: nn.Module, unhooked: Collection[str], slots: int) -> None:
         self.recording = Recording()
-        self._modules = {n: m for n, m in model.named_modules() if n and n not in unhooked}
+        self._modules = {n: m for n, m in model.named_modules() if n not in unhooked}
         self._layers = set(layer_names(model))
         self._count = slots
         self._hooks = contextlib.ExitStack()
@@ -96,6 +99,7 @@ class Recorder:
         self._note(point, args[0] if args else kwargs.get("hidden_states"))
 
     def _after(self, point: Point, module: nn.Module, args: Any, output: Any) -> None:
+        output = getattr(output, "logits", output)
         self._note(point, output[0] if isinstance(output, tuple | list) and output else output)
 
     def _note(self, point: Point, value: object) -> None:
@@ -105,17 +109,18 @@ class Recorder:
         if (rows := self._by_token(value)) is None:
             return
         recording = self.recording
+        if point.side == "output" and recording.not_finite is None and not self._is_finite(rows):
+            recording.not_finite = point.module
+        if not self._count:
+            return
         if point not in recording.checksums:
             recording.checksums[point] = array("q", [UNSEEN]) * self._count
             recording.widths[point] = rows.shape[1]
         checksums, data = recording.checksums[point], bytes_of(rows)
         for row, slot in zip(self._rows, self._slots, strict=True):
             checksums[slot] = zlib.crc32(data[row])
-        if point.side == "output":
-            if recording.not_finite is None and not self._is_finite(rows):
-                recording.not_finite = point.module
-            if point.module in self._layers:
-                self._keep(point.module, rows)
+        if point.side == "output" and point.module in self._layers:
+            self._keep(point.module, rows)
 
     def _is_finite(self, rows: Tensor) -> bool:
         # The sum is quick, but it also sees padding, and it may overflow.

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kitchen.integrations.verification.settings import InputError, is_whole
+from kitchen.integrations.verification.settings import InputError, is_number, is_whole
 
 File = str | os.PathLike[str]
 
@@ -29,8 +29,9 @@ class Record(NamedTuple):
         """Return the first of these keys that has a value, in any case, and that value."""
         keys = {str(key).strip().lower(): key for key in self.value}
         for name in names:
-            if name.lower() in keys and self.value[keys[name.lower()]] is not None:
-                return name, self.value[keys[name.lower()]]
+            key = name if name in self.value else keys.get(name.lower(), name)
+            if self.value.get(key) is not None:
+                return name, self.value[key]
         return "", None
 
     def token_ids(self, name: str, value: Any) -> tuple[int, ...]:
@@ -96,11 +97,14 @@ def _is_list_of_records(value: Any) -> bool:
     """One prompt may be a list too: of token ids, or of messages."""
     if not isinstance(value, list):
         return False
-    return not value or not (is_whole(value[0]) or is_message(value[0]))
+    return not value or not (is_number(value[0]) or is_message(value[0]))
 
 
 def is_message(value: object) -> bool:
-    return isinstance(value, Mapping) and "role" in value
+    """A row of a data set may have a `role` too."""
+    if not isinstance(value, Mapping) or "role" not in value:
+        return False
+    return "content" in value or "tool_calls" in value
 
 
 def _decoded(file: File, text: str) -> Iterator[Record]:

@@ -35,9 +35,18 @@ def read(rollout: File | Iterable[Mapping[str, Any]]) -> list[Rollout]:
     else:
         found, origin = records.given("rollout", rollout), "`rollout`"
     rollouts = [_rollout(record) for record in found]
-    if not any(value is not None for each in rollouts for value in each.logprobs):
+    if not judged(rollouts):
         raise InputError(f"{origin} holds no log-probability, but must hold at least one")
+    return rollouts
+
+
+def judged(rollouts: list[Rollout]) -> list[Rollout]:
     return [each for each in rollouts if any(value is not None for value in each.logprobs)]
+
+
+def left_out(rollouts: list[Rollout]) -> int:
+    """Count the answers' tokens that have null, which is how some libraries write a NaN."""
+    return sum(each.logprobs[each.sequence.prompt - 1 :].count(None) for each in rollouts)
 
 
 def _rollout(record: Record) -> Rollout:
@@ -70,7 +79,8 @@ def _rollout(record: Record) -> Rollout:
             "the first token of a sequence has no log-probability: give the tokens before it as"
             f" {_PROMPT_KEYS[0]}, or null in its place"
         )
-    sequence = Sequence(prompt + ids, max(len(prompt), 1), _temperature(record))
+    first = next((index for index, value in enumerate(logprobs) if value is not None), 1)
+    sequence = Sequence(prompt + ids, len(prompt) or first, _temperature(record))
     return Rollout(record.place, sequence, logprobs[1:])
 
 

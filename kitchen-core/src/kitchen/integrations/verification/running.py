@@ -66,15 +66,16 @@ def attempt(
     batches: list[Batch],
     trains: bool,
     advance: Callable[[int], None],
+    scores_only: bool = False,
 ) -> Run:
     """Like `run`, but an error becomes a problem. A forward pass may then still show the drift."""
     try:
-        return run(subject, tokens, batches, trains, advance)
+        return run(subject, tokens, batches, trains, advance, scores_only=scores_only)
     except Exception as error:  # It makes the cell red, and the other cells go on.
         problem = could_not_run(error)
     result = Run()
     with contextlib.suppress(Exception), unwatched():
-        result = run(subject, tokens, batches, False, advance)
+        result = run(subject, tokens, batches, False, advance, scores_only=scores_only)
     result.problems.append(problem)
     return result
 
@@ -86,24 +87,27 @@ def run(
     trains: bool,
     advance: Callable[[int], None],
     gather: Gather = lambda name, gradient: digests.pieces(gradient),
+    scores_only: bool = False,
 ) -> Run:
+    """`scores_only` leaves out the checksums, and of training all but its forward pass."""
+    backward, kept = trains and not scores_only, 0 if scores_only else tokens.count
     start, model, result = time.perf_counter(), subject.model.train(trains), Run()
     logprobs = torch.full((tokens.count + 1,), torch.nan, dtype=torch.float32)
     try:
         with contextlib.ExitStack() as stack:
-            recorder = stack.enter_context(Recorder(model, subject.unhooked, tokens.count))
+            recorder = stack.enter_context(Recorder(model, subject.unhooked, kept))
             stack.enter_context(subject.mode())
             calls = stack.enter_context(trace())
             if not trains:
                 stack.enter_context(torch.no_grad())
-            elif not subject.settings.stock:
+            elif backward and not subject.settings.stock:
                 stack.enter_context(invariant_gradients(model))
             for batch in batches:
-                logprobs[batch.slots] = _step(subject, tokens, batch, trains, recorder)
+                logprobs[batch.slots] = _step(subject, tokens, batch, backward, recorder)
                 _note_kernels(calls, result.served)
                 advance(len(batch.sequences))
         _note_kernels(calls, result.served)
-        if trains:
+        if backward:
             result.gradients = {
                 name: digests.summary(gather(name, parameter.grad))
                 for name, parameter in model.named_parameters()
@@ -123,7 +127,7 @@ def _note_kernels(calls: list[Any], served: dict[str, set[str]]) -> None:
 
 
 def _step(
-    subject: Subject, tokens: Tokens, batch: Batch, trains: bool, recorder: Recorder
+    subject: Subject, tokens: Tokens, batch: Batch, backward: bool, recorder: Recorder
 ) -> Tensor:
     model, device = subject.model, subject.settings.device
     mask = (batch.slots != PADDING).long()
@@ -143,9 +147,25 @@ def _step(
         parts.append(score(logits, targets, temperature=temperature))
         del logits
     logprobs = torch.cat(parts, 1)
-    if trains:
+    if backward:
+        _check_parameters(logprobs, model)
         (logprobs * tokens.weights[batch.slots].to(device)).sum().backward()
     return logprobs.detach().cpu()
+
+
+def _check_parameters(result: Tensor, model: nn.Module) -> None:
+    """A function is not copied with the model, so it may still use the user's own parameters."""
+    own, seen, nodes = set(model.parameters()), set(), [result.grad_fn]
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        nodes += [following for following, _ in node.next_functions]
+        if isinstance(leaf := getattr(node, "variable", None), nn.Parameter) and leaf not in own:
+            raise RuntimeError(
+                f"a hook or a replaced `forward` holds on to a parameter of shape {[*leaf.shape]},"
+                " but must use those of the module that it is given, since the cells run a copy"
+            )
 
 
 def _stock_logp(logits: Tensor, targets: Tensor, *, temperature: float) -> Tensor:

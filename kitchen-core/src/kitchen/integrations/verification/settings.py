@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -26,6 +27,8 @@ CELLS = (
     "accuracy",
 )
 _MOST_THREADS = 1024
+#: Each is a process, and they start before it is known whether their number divides the model.
+MOST_RANKS = 64
 
 
 class InputError(ValueError):
@@ -47,7 +50,9 @@ def is_whole(value: object) -> bool:
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+    if isinstance(value, bool) or not isinstance(value, int):
+        return isinstance(value, float)
+    return abs(value) <= sys.float_info.max
 
 
 def count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
@@ -62,7 +67,7 @@ def _several(values: Any) -> tuple[Any, ...]:
     return (values,) if single else tuple(values)
 
 
-def counts(name: str, values: object, most: float = math.inf) -> tuple[int, ...]:
+def counts(name: str, values: object, most: int) -> tuple[int, ...]:
     return tuple(sorted({count(name, value, most=most) for value in _several(values)}))
 
 
