@@ -10,7 +10,7 @@ import torch
 
 import kitchen
 from integrations.conftest import LLAMA_CALLS
-from kitchen.integrations.verification import comparison, digests, judge, layouts
+from kitchen.integrations.verification import comparison, digests, judge, layouts, passes
 from kitchen.integrations.verification.settings import Settings
 from kitchen.integrations.verification.tokens import Sequence, Tokens
 from verification import planted
@@ -365,3 +365,16 @@ def test_bad_models(model):
     ):
         with pytest.raises(ValueError, match=message):
             kitchen.verify(bad)
+
+
+def test_long_prompts_train_in_several_passes_with_the_same_bits(model, monkeypatch):
+    options = {**QUICK, "cells": ["chunked", "packed"]}
+    whole = kitchen.verify(model, **options)
+    monkeypatch.setattr(passes, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(passes, "_MULTIPLE", 0.5)
+    groups = passes.groups(model, sum(len(prompt) + 2 for prompt in QUICK["prompts"]))
+    assert len(groups) > 1
+    assert [name for group in groups for name in group] == list(dict(model.named_parameters()))
+    report = kitchen.verify(model, cells=options["cells"], against=whole)
+    assert report.passed and report.cells["chunked"].gradients.differing == 0
+    assert report.cells["packed"].gradients.parameters == sum(map(len, groups))

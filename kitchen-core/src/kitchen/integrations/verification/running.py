@@ -16,7 +16,7 @@ from kitchen.dispatch.tracing import trace
 from kitchen.gradients import invariant_gradients
 from kitchen.integrations import loading
 from kitchen.integrations.patching.coverage.entrance import unwatched
-from kitchen.integrations.verification import digests
+from kitchen.integrations.verification import digests, passes
 from kitchen.integrations.verification.digests import Summary
 from kitchen.integrations.verification.layouts import Batch
 from kitchen.integrations.verification.recorder import Recorder, Recording
@@ -90,6 +90,39 @@ def run(
     scores_only: bool = False,
 ) -> Run:
     """`scores_only` leaves out the checksums, and of training all but its forward pass."""
+    if not trains or scores_only or subject.settings.stock:
+        return _run_once(subject, tokens, batches, trains, advance, gather, scores_only)
+    result = None
+    for names in passes.groups(subject.model, tokens.count):
+        with passes.training_only(subject.model, set(names)):
+            shown = advance if result is None else lambda count: None
+            found = _run_once(subject, tokens, batches, True, shown, gather, False)
+        result = found if result is None else _joined(result, found)
+    assert result is not None
+    return result
+
+
+def _joined(first: Run, later: Run) -> Run:
+    """Add the gradients of a further pass, whose forward pass must repeat the first one's."""
+    assert first.logprobs is not None and later.logprobs is not None
+    if not torch.equal(first.logprobs.view(torch.int32), later.logprobs.view(torch.int32)):
+        first.problems[:] = ["it gave other log-probabilities when it ran again"]
+    first.gradients = {**(first.gradients or {}), **(later.gradients or {})}
+    for op, kernels in later.served.items():
+        first.served.setdefault(op, set()).update(kernels)
+    first.seconds += later.seconds
+    return first
+
+
+def _run_once(
+    subject: Subject,
+    tokens: Tokens,
+    batches: list[Batch],
+    trains: bool,
+    advance: Callable[[int], None],
+    gather: Gather,
+    scores_only: bool,
+) -> Run:
     backward, kept = trains and not scores_only, 0 if scores_only else tokens.count
     start, model, result = time.perf_counter(), subject.model.train(trains), Run()
     logprobs = torch.full((tokens.count + 1,), torch.nan, dtype=torch.float32)
