@@ -180,7 +180,7 @@ def _step(
         parts.append(score(logits, targets, temperature=temperature))
         del logits
     logprobs = torch.cat(parts, 1)
-    if backward:
+    if backward and logprobs.requires_grad:  # A pass may have only parameters that are not used.
         _check_parameters(logprobs, model)
         (logprobs * tokens.weights[batch.slots].to(device)).sum().backward()
     return logprobs.detach().cpu()
