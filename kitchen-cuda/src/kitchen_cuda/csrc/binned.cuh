@@ -1,8 +1,9 @@
 // The sums of kitchen/binned_sum.h. A thread has one.
 #pragma once
 
-#include "kitchen/binned_sum.h"
 #include "rows.cuh"
+// After the prelude, which says how its functions are declared.
+#include "kitchen/binned_sum.h"
 
 namespace kitchen::gpu {
 
