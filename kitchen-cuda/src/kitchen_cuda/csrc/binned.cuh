@@ -2,7 +2,7 @@
 #pragma once
 
 #include "rows.cuh"
-// After the prelude, which says how its functions are declared.
+// The shared headers need the prelude first.
 #include "kitchen/binned_sum.h"
 
 namespace kitchen::gpu {
