@@ -28,9 +28,9 @@ KITCHEN_INLINE void binned_add(const BinnedSums& call) {
     return;
   }
   BinnedSum<OneNumber> sum = sum_at(call, index);
-  const float* const addends = &entry<float>(call.floats, index);
   for (Index row = 0; row < call.floats.shape[kRank - 2]; ++row) {
-    sum.add(addends[row * call.floats.strides[kRank - 2]]);
+    const Index offset = row * call.floats.strides[kRank - 2] + index * call.floats.step();
+    sum.add(reinterpret_cast<const float*>(call.floats.data)[offset]);
   }
   entry<Index>(call.highs, index) = sum.high;
   entry<Index>(call.lows, index) = sum.low;
