@@ -4,7 +4,7 @@
 // `Types` names `Float`, `Int` and `Int64`, which may be vectors, and converts between them.
 #pragma once
 
-#include "storage.h"
+#include "kitchen/storage.h"
 
 namespace kitchen {
 

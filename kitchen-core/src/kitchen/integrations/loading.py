@@ -49,10 +49,15 @@ def load(name: str, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
 def _from_pretrained(
     transformers: Any, name: str, dtype: torch.dtype | None, **options: Any
 ) -> tuple[Any, Any]:
+    adapters = dict(options)  # With PEFT installed, it looks for one, and not as `options` say.
     options["trust_remote_code"] = False
     try:
         model, outcome = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype or "auto", output_loading_info=True, **options
+            name,
+            dtype=dtype or "auto",
+            output_loading_info=True,
+            adapter_kwargs=adapters,
+            **options,
         )
         tokenizer = None
         if not os.path.isdir(name) or any(map(_is_of_a_tokenizer, os.listdir(name))):
