@@ -50,7 +50,9 @@ struct Pairs {
     const int16x8_t products = vmulq_s16(int16x8_t(left), int16x8_t(right));
     sum = simd::Unsigned(vpadalq_s16(int32x4_t(sum), products));
 #else
-    const auto products = simd::Unsigned(Codes(left) * Codes(right));
+    // Lanes that are not used may hold anything, and only an unsigned product may wrap.
+    using Bits = std::uint16_t __attribute__((vector_size(sizeof(Codes))));
+    const auto products = simd::Unsigned(Bits(left) * Bits(right));
     sum +=
         simd::Unsigned((simd::Integers(products) >> 16) + (simd::Integers(products << 16) >> 16));
 #endif
