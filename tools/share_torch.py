@@ -24,8 +24,8 @@ def main(folder: Path) -> None:
         # An interrupted installation must not pass for a finished one.
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             target = Path(scratch, "packages")
-            install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", target, pin]
-            subprocess.run(install, check=True)
+            install = [sys.executable, "-m", "pip", "install", "--quiet", "--compile"]
+            subprocess.run([*install, "--target", target, pin], check=True)
             target.rename(shared)
     Path(sysconfig.get_path("purelib"), "shared-torch.pth").write_text(f"{shared}\n")
 

@@ -87,6 +87,7 @@ def test_one_compiled_graph_serves_every_size_with_the_bits_of_eager(compiled, n
             torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.slow
 def test_inductor_compiles_them_all_in_one_graph(compiled):
     def function(*given):
         return torch.cat([call(*given).float().flatten() for call in CALLS.values()])

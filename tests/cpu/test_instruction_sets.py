@@ -12,7 +12,9 @@ import kitchen.testing
 from cpu import native
 
 
+@pytest.mark.slow
 def test_the_recorded_digests_are_reproduced(isa):
+    """The conformance test does this for the best instruction set."""
     report = kitchen.testing.check(isa, checks=("memory", "portable"))
     report.assert_passed()
     assert all(summary.passed for summary in report.kernels.values())

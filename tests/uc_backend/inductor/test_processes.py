@@ -52,6 +52,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_plugins_op_is_compiled_once_and_again_if_damaged_or_edited(run, tmp_path):
     def served(rows, **changes):
         """Return the backend, and whether Inductor was needed."""
