@@ -6,14 +6,15 @@ import pytest
 
 import kitchen.testing
 from cuda_backend.served import SERVED
-from kitchen.backend import register, unregister
+from kitchen.backend import ops, register, unregister
 from kitchen.testing.checks import CHECKS
 
 
 def passes(target, checks):
-    report = kitchen.testing.check(
-        target.backend, device=target.device, checks=checks, require_samples="values" in checks
-    )
+    # Samples are required of the ops that it must serve, which leave out the quantized products.
+    required = {"ops": [name for name in sorted(SERVED) if ops[name].samples]}
+    options = required | {"require_samples": True} if "values" in checks else {}
+    report = kitchen.testing.check(target.backend, device=target.device, checks=checks, **options)
     report.assert_passed()
     assert report.counts["declined"] == 0
     assert {summary.op for summary in report.kernels.values() if summary.passed} == SERVED
