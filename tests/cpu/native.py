@@ -3,13 +3,14 @@
 import contextlib
 import functools
 
-import torch
-
 import kitchen
 from kitchen import backend
+from kitchen.testing import thread_count
 from kitchen_cpu import _native, kernels
 
 INSTRUCTION_SETS = _native.instruction_sets()
+
+threads = thread_count.set_to
 
 
 @contextlib.contextmanager
@@ -32,13 +33,3 @@ def registered(name, launcher):
 
 def instruction_set(name):
     return registered(name, lambda op: functools.partial(_native.Launch, _native.find(name, op)))
-
-
-@contextlib.contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

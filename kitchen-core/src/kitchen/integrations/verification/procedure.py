@@ -40,6 +40,7 @@ from kitchen.integrations.verification.running import Run
 from kitchen.integrations.verification.settings import Guarantee, InputError, Settings
 from kitchen.integrations.verification.subject import Subject
 from kitchen.integrations.verification.tokens import Sequence, Tokens
+from kitchen.testing import thread_count
 
 Progress = Callable[[int], AbstractContextManager[Callable[[str], None]]]
 
@@ -338,7 +339,7 @@ class _Verification:
             found = run(name, layouts.BY_CELL[name], trains=name != "decode")
             cells.append(here.bitwise(name, found, tolerance))
         for count in self._threads:
-            with _threads(count):
+            with thread_count.set_to(count):
                 found = run(f"threads={count}", layouts.canonical, True)
             cells.append(here.bitwise(f"threads={count}", found))
         if judged := rollouts.judged(plan.rollouts):
@@ -442,13 +443,3 @@ class _Verification:
                 "The other report has the same machine, versions, device and kernels, so `against`"
                 " shows only that the run repeats."
             )
-
-
-@contextlib.contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -8,7 +8,7 @@ import torch
 from kitchen.dispatch import modes
 from kitchen.dispatch.meta import dtype_name
 from kitchen.dispatch.selection import NoKernelError
-from kitchen.testing import tf32
+from kitchen.testing import tf32, thread_count
 from kitchen.testing.benchmark import catalog, machine, matrix_units, targets
 from kitchen.testing.benchmark.memory import MemoryWorkload
 from kitchen.testing.benchmark.peers import UnavailableError
@@ -57,8 +57,7 @@ def run(rows: Sequence[Row], settings: Settings, advance: Advance = lambda name:
         if settings.backends:
             stack.enter_context(modes.use(*settings.backends))
         if settings.threads is not None:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(settings.threads)
+            stack.enter_context(thread_count.set_to(settings.threads))
         if settings.device.type != "cpu":
             stack.enter_context(torch.accelerator.device_index(settings.device.index))
         stack.enter_context(tf32.turned_off(settings.device))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kitchen.dispatch.kernel import Guarantee
+from kitchen.testing import thread_count
 from kitchen.testing.case import Case, Problem
 from kitchen.testing.checks.promises import claims, label, narrowed, promised
 from kitchen.testing.checks.trial import Finding, Material, Trial
@@ -92,16 +93,13 @@ class _Baseline:
 
     def threaded(self, crowd: tuple[Tokens, Sequence[int]] | None) -> Finding:
         problem = self.case.problem if crowd is None else _take(self.case.problem, *crowd)
-        case, before = Case("", "shape", problem), torch.get_num_threads()
-        try:
-            torch.set_num_threads(1)
+        case = Case("", "shape", problem)
+        with thread_count.set_to(1):
             finding, needed = self._run(case)
-            for count in _THREADS:
-                torch.set_num_threads(count)
+        for count in _THREADS:
+            with thread_count.set_to(count):
                 if fault := _difference(self._run(case)[1], needed, "with one thread"):
                     return finding._replace(fault=f"with {count} threads, {fault}")
-        finally:
-            torch.set_num_threads(before)
         return finding
 
 
