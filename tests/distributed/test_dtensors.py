@@ -96,6 +96,11 @@ def special_cases(group):
     rotated = kitchen.apply_rope1(spread(x, mesh, Shard(2)), spread(table, mesh, Shard(2)))
     assert torch.equal(rotated.full_tensor(), kitchen.apply_rope1(x, table))
 
+    tables, scale = table[:, :, :1], torch.rand(4, 8)  # One norm spans the sharded heads.
+    whole = [spread(each, mesh, Replicate()) for each in (tables, scale)]
+    normed = kitchen.rms_rope1(spread(x, mesh, Shard(2)), *whole)
+    assert torch.equal(normed.full_tensor(), kitchen.rms_rope1(x, tables, scale))
+
     partial = DTensor.from_local(x, mesh, [Partial()])
     assert torch.equal(kitchen.silu(partial).full_tensor(), kitchen.silu(x + x))
     with kitchen.deterministic(), pytest.raises(kitchen.NoKernelError, match="in its own order"):

@@ -86,6 +86,12 @@ auto run_function(const Rotation& call) {
                                 : rotate_run<T, false, false, Usual>;
 }
 
+template <class T>
+auto run_function(const Rotation& call) {
+  const bool usual = call.x.width() == kUsualWidth && 2 * call.table.pairs() == kUsualWidth;
+  return usual ? run_function<T, true>(call) : run_function<T, false>(call);
+}
+
 enum Operand { kX, kOut, kFirst, kSecond };
 
 // Each position of the table is unpacked once for all the rows that share it, here called heads.
@@ -168,8 +174,7 @@ void rotate_all(const Rotation& call) {
       adjacent ? divide_up(layout.inner.size, divide_up(layout.inner.size, kRun)) : 1;
   const Index runs =
       layout.positions.size * layout.heads.size * divide_up(layout.inner.size, run_length);
-  const bool usual = call.x.width() == kUsualWidth && 2 * table.pairs() == kUsualWidth;
-  const auto rotate_one = usual ? run_function<T, true>(call) : run_function<T, false>(call);
+  const auto rotate_one = run_function<T>(call);
 
   parallel_for(runs, run_length * call.x.width(), [&](Index begin, Index end) {
     const Index size = table.unpacked_size();
@@ -204,6 +209,63 @@ void rotate_all(const Rotation& call) {
   });
 }
 
+// For a scale with an axis of heads. A token is normalised as one row into the L1 cache, and its
+// heads are rotated from there.
+template <class T>
+void rotate_tokens(const Rotation& call) {
+  constexpr int kHeadAxis = kLastAxis - 1;
+  const Tensor &x = call.x, &scale = call.scale;
+  const Table& table = call.table;
+  const Index heads = x.shape[kHeadAxis], width = x.width(), length = heads * width;
+  const auto head_step = [](const Tensor& of) { return of.strides[kHeadAxis]; };
+  const auto head_bytes = [=](const Tensor& of) { return head_step(of) * item_size(of.dtype); };
+  const Space<4> tokens(Axes::all(x, kHeadAxis).in_order_of(call.out),
+                        {&x, &call.out, &table.first, &table.second});
+  const bool in_one_row = x.step() == 1 && head_step(x) == width;
+  const Index run_length = head_step(table.first) == 0 && call.out.step() == 1 ? heads : 1;
+  const Rotation plain{x, call.out, table, kAbsent, 0.0f, 0, call.cache};
+  const auto rotate_one = run_function<T>(plain);
+
+  parallel_for(tokens.size, length, [&](Index begin, Index end) {
+    Rows<T> xs(x), outs(call.out);
+    Buffer<T> normed_buffer(length);
+    Buffer<float> weight_buffer(length), table_buffer(2 * table.unpacked_size());
+    T* const normed = normed_buffer.get();
+    float *const weights = weight_buffer.get(), *const unpacked = table_buffer.get();
+    for (Index head = 0; head < heads; ++head) {
+      widen_row(weights + head * width, scale.data + head * head_bytes(scale), scale.dtype,
+                scale.step(), width, 0.0f);
+    }
+    Cursor<4> token(tokens, begin), next(tokens, begin + 1);
+    for (Index index = begin; index < end; ++index, token.advance(), next.advance()) {
+      for (Index head = 0; !in_one_row && head < heads; ++head) {
+        std::memcpy(normed + head * width, xs.read(token[kX] + head * head_bytes(x)),
+                    width * sizeof(T));
+      }
+      const T* const row = in_one_row ? xs.address(token[kX]) : normed;
+      const Vec rstd = statistics<false>(row, length, call.eps).rstd;
+      for_each_vector(length, [=](auto at) KITCHEN_LAMBDA {
+        at.store(normed, at.load(row) * rstd * at.load(weights));
+      });
+      for (Index head = 0; head < heads; head += run_length) {
+        const Index out_offset = token[kOut] + head * head_bytes(call.out);
+        table.unpack(unpacked, token[kFirst] + head * head_bytes(table.first), 0,
+                     unpacked + table.unpacked_size());
+        const Run<T> run{.count = run_length,
+                         .x = normed + head * width,
+                         .x_step = width,
+                         .out = outs.write(out_offset),
+                         .out_step = head_step(call.out),
+                         .positions = unpacked,
+                         .position_step = 0,
+                         .next_x = xs.address(next[kX] + head * head_bytes(x))};
+        rotate_one(plain, run, nullptr);
+        outs.commit(out_offset);
+      }
+    }
+  });
+}
+
 // Without an output, x is rotated in place.
 void run(const Tensor& x, const Tensor& out, const Table& table, const Tensor& scale = kAbsent,
          double eps = 0.0, double offset = 0.0) {
@@ -215,7 +277,9 @@ void run(const Tensor& x, const Tensor& out, const Table& table, const Tensor& s
   const Rotation call{x,     out.present() ? out : x, table,
                       scale, static_cast<float>(eps), static_cast<Index>(offset),
                       cache};
-  with_float_type(x.dtype, [&]<class T>() { rotate_all<T>(call); });
+  const bool spans_heads = scale.present() && scale.numel() > x.width();
+  with_float_type(x.dtype,
+                  [&]<class T>() { spans_heads ? rotate_tokens<T>(call) : rotate_all<T>(call); });
 }
 
 }  // namespace

@@ -52,9 +52,15 @@ def _weight(given: Mapping[str, Any]) -> tuple[View | None, float]:
 
 
 def forward(program: Program, *, centred: bool) -> None:
-    given = program.given
+    normalise(program, program.given, program.results, centred=centred)
+
+
+def normalise(
+    program: Program, given: Mapping[str, Any], results: Sequence[Any], *, centred: bool
+) -> None:
+    """`given` and `results` are as in the norms' ops."""
     (weight, offset), bias = _weight(given), given.get("bias") or given.get("shift")
-    out, total = program.results[0], next(iter(program.results[1:]), None)
+    out, total = [*results, None][:2]
     views = alike(out.shape, given["x"], given.get("residual"), weight, bias, out, total)
     tiling = Tiling.by_rows(program, views[0], _HELD_FORWARD)
     call = Norm._make((*views, tiling, given["eps"], offset, centred))

@@ -87,7 +87,17 @@ def forward(program: Program) -> None:
     """Serve `rope`, `rms_rope` and `rotary`, in place or not."""
     given = program.given
     scales = (given.get("q_scale"), given.get("k_scale") or given.get("q_scale"))
-    sides = zip((given["q"], given["k"]), program.results, scales, strict=True)
+    sides = []
+    for name, out, scale in zip("qk", program.results, scales, strict=True):
+        x = given[name]
+        if x and out and scale and len(scale.shape) == 2 and 0 not in x.shape:
+            # A tile may hold too few heads for a norm across them, so that is a launch of its own.
+            normed = out if out.joined() else program.scratch(name, *x.shape, dtype=x.dtype)
+            rows, weight, tokens = map(program.joined, (x, scale, normed))
+            of_norm = {"x": rows, "weight": weight, "eps": given["epsilon"]}
+            norm.normalise(program, of_norm, [tokens], centred=False)
+            x, scale = normed, None
+        sides.append((x, out, scale))
     _rotate(program, sides, transposed=given.get("inverse", False))
 
 

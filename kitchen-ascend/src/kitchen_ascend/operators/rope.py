@@ -172,7 +172,9 @@ def rotary_(
 
 
 def _normed(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
-    return norm.rms_norm(x, scale, epsilon, 0.0) if x.numel() else torch.empty_like(x)
+    if not x.numel():
+        return torch.empty_like(x)
+    return norm.rms_norm(x.flatten(-scale.ndim), scale.flatten(), epsilon, 0.0).view_as(x)
 
 
 def rms_rope(

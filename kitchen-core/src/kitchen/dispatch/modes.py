@@ -228,6 +228,11 @@ def parse(mode: str) -> Mode:
     return Mode(guarantee, tuple(overrides), backward_of, waived)
 
 
+def guarantee() -> Guarantee:
+    """Return what this thread's blocks and the environment ask for."""
+    return parse(state.mode).guarantee
+
+
 _LEVELS: dict[str, Level] = {
     **dict.fromkeys(("", "0", "false", "off", "no"), False),
     **dict.fromkeys(("1", "true", "on", "yes", "invariant"), True),

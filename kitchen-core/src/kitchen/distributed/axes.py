@@ -7,7 +7,10 @@ for which the ranks must work together.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
+
+from torch import Tensor
 
 Label = str | int | None
 
@@ -30,8 +33,8 @@ def _alike(axes: str, *names: str, results: int = 1) -> Axes:
     return Axes(dict.fromkeys(names, axes), (axes,) * results)
 
 
-def _rotation(**tables: str) -> Axes:
-    return Axes({"q": "... _", "k": "... _", **tables}, ("... _", "... _"))
+def _rotation(rows: str = "... _", **tables: str) -> Axes:
+    return Axes({"q": rows, "k": rows, **tables}, (rows, rows))
 
 
 _ROWS, _HEADS, _MATRICES = "... _", "b h _ _", "... _ _ _"
@@ -59,3 +62,10 @@ AXES: dict[str, Axes] = {
         {"weight": "V _", "bias": "V", "hidden": _ROWS, "targets": "..."}, _PER_TOKEN
     ),
 }
+
+
+def axes_of(op: str, tensors: Mapping[str, Tensor]) -> Axes:
+    scales = [tensors[name] for name in ("q_scale", "k_scale") if name in tensors]
+    if op.startswith("rms_rope") and any(scale.ndim == 2 for scale in scales):
+        return _rotation("... _ _", freqs_cis="... _ _ _ _")  # A norm spans the heads.
+    return AXES.get(op, Axes({}, ()))

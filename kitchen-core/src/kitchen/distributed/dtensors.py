@@ -14,15 +14,13 @@ from kitchen.dispatch import modes
 from kitchen.dispatch.autograd import describe
 from kitchen.dispatch.op import Op
 from kitchen.dispatch.selection import NoKernelError
-from kitchen.distributed.axes import AXES, Axes, Label, labels
+from kitchen.distributed.axes import Axes, Label, axes_of, labels
 from kitchen.distributed.embedding import vocabulary_parallel_embedding
 from kitchen.distributed.linear import column_parallel_linear, row_parallel_linear
 from kitchen.distributed.replicas import Shared
 from kitchen.distributed.uncompiled import uncompiled
 from kitchen.distributed.vocabulary import vocabulary_parallel_linear_logp, vocabulary_parallel_logp
 from kitchen.ops.precision import compute_dtype
-
-_WHOLE = Axes({}, ())
 
 
 class Local(torch.autograd.Function):
@@ -53,7 +51,7 @@ def call(op: Op, *arguments: Any) -> Any:
     mesh = _common_mesh(tensors)
     count = op.signature.tensor_count
     op.check(*map(describe, arguments[:count]), *arguments[count:])  # Shards may fit by chance.
-    axes = AXES.get(op.name, _WHOLE)
+    axes = axes_of(op.name, tensors)
     named = {name: labels(axes.arguments.get(name, ""), x.ndim) for name, x in tensors.items()}
     cuts: list[Label] = []
     for dim in range(mesh.ndim):
@@ -140,7 +138,7 @@ def _shard(op: Op, name: str, tensor: Any, own: list[Label], cuts: list[Label]) 
                 f" {tuple(placements)}"
             )
         is_partial = any(placement.is_partial() for placement in tensor.placements)
-        if is_partial and modes.parse(modes.state.mode).guarantee:
+        if is_partial and modes.guarantee():
             raise NoKernelError(
                 f"`{name}` is {tensor.placements}, which PyTorch would reduce in its own order, but"
                 " deterministic mode needs it whole or sharded: use kitchen.distributed.all_reduce"

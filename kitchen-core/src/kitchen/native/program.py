@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kitchen.dispatch.call import Call
@@ -46,6 +48,15 @@ class Program:
         """Add tensors that `make` returns before each call's launches, given the earlier slots."""
         self._makers.append(make)
         return [view for view in map(self._take_slot, metas) if view]
+
+    def joined(self, view: View) -> View:
+        """Return `view.joined()` of a whole argument, or else of a copy."""
+        meta = TensorMeta.contiguous((*view.shape[:-2], math.prod(view.shape[-2:])), view.dtype)
+
+        def copy(tensors: tuple[Any, ...]) -> tuple[Tensor]:
+            return (tensors[view.slot].flatten(-2).clone(memory_format=torch.contiguous_format),)
+
+        return view.joined() or self.made(copy, meta)[0]
 
     def append(self, launch: Callable[[int], None], parameters: tuple[Any, ...]) -> None:
         """Add a launch. It gets the address of a pointer to the struct, which it must copy."""

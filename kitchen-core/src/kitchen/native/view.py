@@ -59,6 +59,13 @@ class View(NamedTuple):
         alignment, offset = math.gcd(self.alignment, skipped), self.byte_offset + skipped
         return View(self.slot, (*shape,), (*strides,), self.dtype, alignment, offset)
 
+    def joined(self) -> View | None:
+        """Make one axis of the last two, if their strides allow it."""
+        *leading, outer, inner = self.shape
+        if outer > 1 and self.strides[-2] != inner * self.strides[-1]:
+            return None
+        return self.laid_out((*leading, outer * inner), (*self.strides[:-2], self.strides[-1]))
+
     def memory_order(self) -> list[int]:
         """Return the axes from the outermost to the innermost in memory."""
         return sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])

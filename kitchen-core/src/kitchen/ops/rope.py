@@ -19,9 +19,10 @@ from kitchen.ops.checks import (
     check_at_least_zero,
     check_float,
     check_rows,
+    check_shape,
     check_vector,
 )
-from kitchen.ops.norm import norm_gradients, parameter_gradient, rms_norm_op
+from kitchen.ops.norm import norm_gradients, parameter_gradient, rms_norm_backward_op, rms_norm_op
 from kitchen.ops.precision import compute_dtype, widen
 
 _SAMPLES = "kitchen.testing.samples.rope:"
@@ -82,6 +83,15 @@ def _rope(
     return _rotate(q, freqs_cis, interleaved), rotated_k
 
 
+def as_normalised(x: Tensor, scale: Tensor) -> Tensor:
+    """Return x with one row for each norm. A scale of two axes spans all heads of a token."""
+    return x.flatten(-scale.ndim)
+
+
+def normalised(norm: Callable[..., Tensor], x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
+    return norm(as_normalised(x, scale), scale.flatten(), epsilon, 0.0).view_as(x)
+
+
 def _rms_rope(
     q: Tensor,
     k: Tensor | None,
@@ -92,9 +102,9 @@ def _rms_rope(
     interleaved: bool,
     rot_dim: int,
 ) -> tuple[Tensor, Tensor | None]:
-    norm = rms_norm_op.reference
-    normed_k = None if k is None else norm(k, q_scale if k_scale is None else k_scale, epsilon, 0.0)
-    return _rope(norm(q, q_scale, epsilon, 0.0), normed_k, freqs_cis, interleaved)
+    norm, k_scale = rms_norm_op.reference, q_scale if k_scale is None else k_scale
+    normed_k = None if k is None else normalised(norm, k, k_scale, epsilon)
+    return _rope(normalised(norm, q, q_scale, epsilon), normed_k, freqs_cis, interleaved)
 
 
 def _rotary(
@@ -230,6 +240,14 @@ def _check_rope(
     return rotated_q, k and _check_rotated("k", k, freqs_cis, rot_dim)
 
 
+def _check_scale(name: str, scale: TensorMeta, x_name: str, x: TensorMeta) -> None:
+    if len(scale.shape) != 2 or len(x.shape) < 2:
+        check_vector(name, scale, x.shape[-1], x_name)
+    else:
+        check_float(name, scale)
+        check_shape(name, scale, x.shape[-2:], f"the heads and the channels of `{x_name}`")
+
+
 def _check_rms_rope(
     q: TensorMeta,
     k: _Meta,
@@ -242,9 +260,9 @@ def _check_rms_rope(
 ) -> tuple[TensorMeta, _Meta]:
     results = _check_rope(q, k, freqs_cis, interleaved, rot_dim)
     check_at_least_zero("epsilon", epsilon)
-    check_vector("q_scale", q_scale, q.shape[-1], "q")
+    _check_scale("q_scale", q_scale, "q", q)
     if k is not None:
-        check_vector("k_scale" if k_scale else "q_scale", k_scale or q_scale, k.shape[-1], "k")
+        _check_scale("k_scale" if k_scale else "q_scale", k_scale or q_scale, "k", k)
     return results
 
 
@@ -358,6 +376,29 @@ def _rope_gradients(saved: Saved, grad_q: Tensor | None, grad_k: Tensor | None) 
     return gradients
 
 
+def _backward_across_heads(
+    grad: Tensor,
+    x: Tensor,
+    table: Tensor,
+    scale: Tensor,
+    epsilon: float,
+    interleaved: bool,
+    *wanted: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    """`rms_rope_backward` for a scale of two axes. Here too, each gradient is rounded once."""
+    grad, rotated = widen(grad), 2 * table.shape[-3]
+    unrotated, _ = rope_op.call(grad[..., :rotated], None, table.mT, interleaved)
+    if rotated != grad.shape[-1]:
+        unrotated = torch.cat((unrotated, grad[..., rotated:]), -1)
+    of_x, of_scale = rms_norm_backward_op.call(
+        unrotated.flatten(-2), widen(x).flatten(-2), scale.flatten(), None, epsilon, 0.0, *wanted
+    )
+    return (
+        None if of_x is None else of_x.to(x.dtype).view_as(x),
+        None if of_scale is None else of_scale.view_as(scale),
+    )
+
+
 def _rms_rope_gradients(saved: Saved, grad_q: Tensor | None, grad_k: Tensor | None) -> Gradients:
     gradients: Gradients = {}
     table, epsilon = saved.freqs_cis, saved.epsilon
@@ -369,7 +410,8 @@ def _rms_rope_gradients(saved: Saved, grad_q: Tensor | None, grad_k: Tensor | No
         if any(wanted):
             # Where q and k share a scale, their two sums are added before they are rounded.
             shared = wanted[1] and saved.k is not None and saved.k_scale is None
-            gradients[name], grad_scale = rms_rope_backward_op.call(
+            backward = rms_rope_backward_op.call if scale.ndim == 1 else _backward_across_heads
+            gradients[name], grad_scale = backward(
                 grad,
                 x,
                 table,
@@ -381,7 +423,7 @@ def _rms_rope_gradients(saved: Saved, grad_q: Tensor | None, grad_k: Tensor | No
             earlier = gradients.get(scale_name)
             gradients[scale_name] = grad_scale if earlier is None else earlier + grad_scale
         if saved.wants("freqs_cis"):
-            uses.append((grad, rms_norm_op.call(x, scale, epsilon, 0.0)))
+            uses.append((grad, normalised(rms_norm_op.call, x, scale, epsilon)))
     if (grad_q_scale := gradients.get("q_scale")) is not None:
         gradients["q_scale"] = grad_q_scale.to(saved.q_scale.dtype)
     if uses:

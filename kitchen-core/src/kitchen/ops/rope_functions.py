@@ -96,7 +96,8 @@ def rms_rope(
     """Return `apply_rope(rms_norm(q, q_scale), rms_norm(k, k_scale), freqs_cis)` from one pass.
 
     The normalised value is rounded to the input's dtype before it rotates, so fused equals
-    unfused. Without `k_scale`, k takes `q_scale`.
+    unfused. Without `k_scale`, k takes `q_scale`. A scale is `(D,)`, or `(H, D)` for one norm
+    across the last two axes.
     """
     return rms_rope_op.call(q, k, freqs_cis, q_scale, k_scale, epsilon, True, 0)
 

@@ -128,8 +128,17 @@ def rms_rope(
     interleaved: bool,
     rot_dim: int,
 ) -> None:
-    sides = [(q, q_out, q_scale), (k, k_out, k_scale or q_scale)]
-    _rotate(program, [*sides], _Table.of_matrices(freqs_cis), interleaved, eps=eps)
+    sides: list[tuple[_Optional, _Optional, _Optional]] = []
+    for x, out, scale in (q, q_out, q_scale), (k, k_out, k_scale or q_scale):
+        if x and out and len(scale.shape) == 2 and 0 not in x.shape:
+            # A team holds too few heads for a norm across them, so that is a launch of its own.
+            normed = out if out.joined() else program.scratch(*x.shape, dtype=x.dtype)
+            rows, weight, tokens = map(program.joined, (x, scale, normed))
+            norm.rms_norm(program, rows, weight, tokens, eps, 0.0)
+            sides.append((normed, out, None))
+        else:
+            sides.append((x, out, scale))
+    _rotate(program, sides, _Table.of_matrices(freqs_cis), interleaved, eps=eps)
 
 
 def rotary(

@@ -13,7 +13,7 @@ from torch import Tensor
 import kitchen
 from kitchen.dispatch.call import Call
 from kitchen.dispatch.op import ops
-from kitchen.ops.rope import rope_op, rope_table_backward_op, rotary_op
+from kitchen.ops.rope import as_normalised, normalised, rope_op, rope_table_backward_op, rotary_op
 from kitchen.testing.accuracy import Accuracy, Arguments, rounded, ulp
 from kitchen.testing.sample import Axis, Channels, Input, Invalid, Packed, Sample, Tokens
 from kitchen.testing.samples import digests_of
@@ -87,7 +87,8 @@ def _normalised(given: Arguments, finish: Callable[[Tensor, torch.dtype], Tensor
         x, scale = getattr(given, name), getattr(given, _scale_name(given, name))
         if x is None:
             return None
-        return finish(ops.rms_norm.reference(x, scale, given.epsilon, 0.0), given.call[name].dtype)
+        normed = normalised(ops.rms_norm.reference, x, scale, given.epsilon)
+        return finish(normed, given.call[name].dtype)
 
     return one("q"), one("k")
 
@@ -119,8 +120,10 @@ def _rms_rope_gradient_terms(given: Arguments, *grads: Tensor | None) -> dict[st
         if grad is not None:
             scale_name = _scale_name(given, name)
             x, scale = getattr(given, name), getattr(given, scale_name)
-            terms[name], of_scale = NormTerms(x, scale, given.epsilon).gradients(grad)
-            terms[scale_name] = of_scale.sum_to_size(scale.shape) + terms.get(scale_name, 0)
+            norm = NormTerms(as_normalised(x, scale), scale.flatten(), given.epsilon)
+            of_x, of_scale = norm.gradients(as_normalised(grad, scale))
+            of_scale = of_scale.sum_to_size(scale.numel()).view_as(scale)
+            terms[name], terms[scale_name] = of_x.view_as(x), of_scale + terms.get(scale_name, 0)
     return terms
 
 
@@ -282,6 +285,17 @@ rope = Samples(
 _RMS = _sample(_PARTIAL, kitchen.rms_rope_split_half)
 _FP32_SCALE = Input((_QWEN3.width,), torch.float32)
 
+
+def _across_heads(
+    name: str, function: Callable[..., Any], heads: tuple[int, int], width: int, **fields: Any
+) -> Sample:
+    leading = (Tokens("batch", 2), Tokens("tokens", 3))
+    q, k = (Input((*leading, count, width)) for count in heads)
+    geometry = _Geometry(name, q, k, (1, leading[1], fields.pop("tables", 1)))
+    scales = {"q_scale": Input(q.shape[2:]), "k_scale": Input(k.shape[2:])}
+    return _sample(geometry, function, **scales | fields)
+
+
 rms_rope = Samples(
     [
         *_spellings(kitchen.rms_rope, kitchen.rms_rope_split_half, _QUIET),
@@ -290,6 +304,18 @@ rms_rope = Samples(
         _sample(_SMALL, kitchen.rms_rope, "_shared_scale", k_scale=None),
         _sample(_QWEN3, kitchen.rms_rope, "_fp32_scale", q_scale=_FP32_SCALE, k_scale=_FP32_SCALE),
         _sample(_QUIET, kitchen.rms_rope, "_large_eps", epsilon=1e-3),
+        _across_heads("wan", kitchen.rms_rope, (12, 12), 128),
+        _across_heads("across_heads_of_q", kitchen.rms_rope, (3, 1), 74, k_scale=Input((74,))),
+        _across_heads(
+            "across_heads_partial",
+            kitchen.rms_rope_split_half,
+            (3, 3),
+            40,
+            tables=3,
+            rotated=22,
+            rot_dim=22,
+            k_scale=None,
+        ),
     ],
     Accuracy(
         forward=FORWARD_ULPS,
@@ -302,6 +328,7 @@ rms_rope = Samples(
         *_invalid_tables(_RMS),
         _refused(_RMS, "q_scale", ValueError, "`q_scale` has shape [32]", q_scale=Input((32,))),
         _refused(_RMS, "k_scale", ValueError, "`k_scale` has shape [32]", k_scale=Input((32,))),
+        _refused(_RMS, "heads", ValueError, "must be [4, 64], the heads", q_scale=Input((2, 64))),
         _refused(_RMS, "epsilon", ValueError, "`epsilon` is -1.0, but must be", epsilon=-1.0),
         _refused(_RMS, "odd_rot_dim", ValueError, "`rot_dim` is 7, but must be even", rot_dim=7),
         _refused(_RMS, "long_rot_dim", ValueError, "`rot_dim` is 66, but must be", rot_dim=66),
