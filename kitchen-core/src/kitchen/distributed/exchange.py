@@ -50,7 +50,7 @@ def parts_of(group: Group) -> int:
     size = resolved(group).size()
     if PARTS % size == 0:
         return PARTS // size
-    if modes.parse(modes.state.mode).guarantee:
+    if modes.guarantee():
         raise NoKernelError(
             f"`group` has {size} ranks, but deterministic mode shards a sum over 1, 2, 4 or 8"
         )

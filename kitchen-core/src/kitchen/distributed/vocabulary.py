@@ -215,7 +215,7 @@ def _linear_logp_gradients(
     of_weight = torch.empty_like(weight) if wanted[1] else None
     of_bias = torch.empty_like(bias) if wanted[2] and bias is not None else None
     slab = max(1, _LOGITS_AT_A_TIME // (max(1, len(ids)) * _LEAF)) * _LEAF
-    in_order = _is_deterministic() or torch.are_deterministic_algorithms_enabled()
+    in_order = bool(modes.guarantee()) or torch.are_deterministic_algorithms_enabled()
     parts = shard.parts if in_order else 1
 
     def run_parts(first: int, count: int) -> Tensor | None:
@@ -328,8 +328,6 @@ def _variant(op: Op, passes: _Passes, shard: _Shard, tensors: dict[str, Any]) ->
 
     def formula(saved: Saved, *grads: Tensor | None) -> dict[str, Tensor | None]:
         wanted = tuple(map(saved.wants, names[1:]))
-        if not any(wanted):
-            return {}
         grad, grad_entropy, *_, entropy, statistics, _, _ = backward_arguments(
             op, saved, *grads[:2]
         )
@@ -340,10 +338,6 @@ def _variant(op: Op, passes: _Passes, shard: _Shard, tensors: dict[str, Any]) ->
         return dict(zip(names[1:], gradients, strict=True))
 
     return Variant(forward, formula, columns_across=shard.group)
-
-
-def _is_deterministic() -> bool:
-    return bool(modes.parse(modes.state.mode).guarantee)
 
 
 def _is_portable(op: Op, device: torch.device) -> bool:
@@ -378,7 +372,7 @@ def _run(
         check_targets(targets, shard.vocabulary, shard.ignore_index)
     # A `use` block that is narrowed to the op of one rank binds all the steps.
     with modes.Block(f"backward={call.op.name};" if " ops=" in modes.state.mode else ""):
-        gathers = _is_deterministic() and not _is_portable(call.op, call.device)
+        gathers = modes.guarantee() and not _is_portable(call.op, call.device)
         passes = (_GATHERED if gathers else _IN_SHARDS)[call.op]
         inputs = [tensors[parameter.name] for parameter in call.op.signature.tensors]
         arguments = (*inputs, *call.scalars[:3], True)

@@ -83,7 +83,7 @@ class Diverter:
         if call.op.name not in ADDERS:
             return None
         add, main = ADDERS[call.op.name]
-        books, formula, uses = self.books, call.formula, {}
+        books, formula, names, uses = self.books, call.formula, call.op.signature.names, {}
         for name in ("weight", "bias"):
             account, transposed, shared_by = self._origin(call.arguments.get(name))
             if account and (call.op.name != "embedding" or not transposed):
@@ -115,7 +115,8 @@ class Diverter:
                     use.account.begin_use(use.shared_by)
                 with torch.no_grad():
                     add(taken, saved, *grads)
-            return formula(saved.without(*taken), *grads)
+            rest = saved.without(*taken)
+            return formula(rest, *grads) if any(map(rest.wants, names)) else {}
 
         return diverted if uses else None
 

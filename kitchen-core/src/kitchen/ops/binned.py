@@ -11,9 +11,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kitchen.dispatch.meta import TensorMeta, dtype_name
+from kitchen.dispatch.meta import TensorMeta
 from kitchen.dispatch.op import Op
-from kitchen.ops.checks import check_axes, check_shape, result_dtype
+from kitchen.ops.checks import check_axes, check_choice, check_shape, result_dtype
 
 _SAMPLES = "kitchen.testing.samples.binned:"
 
@@ -63,22 +63,17 @@ def _binned_total(highs: Tensor, lows: Tensor, bins: Tensor, out_dtype: torch.dt
     return total.masked_fill(bins >= _BEYOND, torch.nan).to(out_dtype)
 
 
-def _check_dtype(name: str, meta: TensorMeta, dtype: torch.dtype) -> None:
-    if meta.dtype != dtype:
-        raise TypeError(f"`{name}` is {dtype_name(meta.dtype)}, but must be {dtype_name(dtype)}")
-
-
 def _check_sums(highs: TensorMeta, lows: TensorMeta, bins: TensorMeta) -> None:
     check_axes("highs", highs, "sums")
-    _check_dtype("highs", highs, torch.int64)
+    check_choice("highs", highs.dtype, torch.int64)
     for name, meta, dtype in (("lows", lows, torch.int64), ("bins", bins, torch.int8)):
-        _check_dtype(name, meta, dtype)
+        check_choice(name, meta.dtype, dtype)
         check_shape(name, meta, highs.shape, "like `highs`")
 
 
 def _check_add(addends: TensorMeta, highs: TensorMeta, lows: TensorMeta, bins: TensorMeta) -> None:
     _check_sums(highs, lows, bins)
-    _check_dtype("addends", addends, torch.float32)
+    check_choice("addends", addends.dtype, torch.float32)
     check_axes("addends", addends, "addends", "sums")
     check_shape("addends", addends, (addends.shape[0], *highs.shape), "a column for each sum")
 

@@ -25,6 +25,12 @@ def check_index(name: str, meta: TensorMeta) -> None:
         raise TypeError(f"`{name}` is {dtype_name(meta.dtype)}, but must be int32 or int64")
 
 
+def check_choice(name: str, dtype: torch.dtype, *dtypes: torch.dtype) -> None:
+    if dtype not in dtypes:
+        needed = " or ".join(map(dtype_name, dtypes))
+        raise TypeError(f"`{name}` is {dtype_name(dtype)}, but must be {needed}")
+
+
 def check_rows(name: str, meta: TensorMeta) -> int:
     """Check a float tensor that is worked on along its last axis, and return that axis's size."""
     if meta.dtype not in FLOATS:

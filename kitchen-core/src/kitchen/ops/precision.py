@@ -18,6 +18,7 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def widen(tensor: Tensor) -> Tensor:
+    """Convert to fp32, but keep fp64, in which the conformance kit runs a reference."""
     return tensor.to(compute_dtype(tensor.dtype))
 
 

@@ -372,8 +372,6 @@ linear_logp_backward_op = Op(
 
 
 def _embedding_gradients(saved: Saved, grad: Tensor) -> Gradients:
-    if not saved.wants("weight"):
-        return {}
     rows = saved.meta("weight").shape[0]
     return {"weight": embedding_backward_op.call(grad, saved.ids, rows, saved.padding_idx)}
 
@@ -399,8 +397,6 @@ def _logp_gradients(saved: Saved, *grads: Tensor | None) -> Gradients:
 
 def _linear_logp_gradients(saved: Saved, *grads: Tensor | None) -> Gradients:
     names = ("hidden", "weight", "bias")
-    if not any(map(saved.wants, names)):
-        return {}
     arguments = backward_arguments(linear_logp_op, saved, *grads[:2])
     gradients = linear_logp_backward_op.call(*arguments, *map(saved.wants, names))
     return dict(zip(names, gradients, strict=True))

@@ -5,16 +5,10 @@ from __future__ import annotations
 import torch
 
 from kitchen.dispatch.meta import TensorMeta, dtype_name, is_one
-from kitchen.ops.checks import FLOATS, check_float, check_shape
+from kitchen.ops.checks import FLOATS, check_choice, check_float, check_shape
 
 #: The longest sum of products of int8 that cannot leave int32: 128 * 128 * K < 2^31.
 LONGEST_INT8_SUM = 2**17 - 1
-
-
-def check_choice(name: str, dtype: torch.dtype, *dtypes: torch.dtype) -> None:
-    if dtype not in dtypes:
-        needed = " or ".join(map(dtype_name, dtypes))
-        raise TypeError(f"`{name}` is {dtype_name(dtype)}, but must be {needed}")
 
 
 def check_codes(name: str, meta: TensorMeta, *dtypes: torch.dtype) -> None:

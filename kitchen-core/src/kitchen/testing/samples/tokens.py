@@ -24,9 +24,9 @@ from kitchen.testing.samples.product import (
 )
 from kitchen.testing.suite import Samples
 
-_LOGP_ULPS = 4
+LOGP_ULPS = 4
 # exp may flush what is below 2^-126, and an upstream gradient over a temperature then scales it.
-_FLOOR = 2.0**-116
+LOGP_FLOOR = 2.0**-116
 
 _Shape = tuple[int | Axis, ...]
 _ROWS = (Tokens("batch", 2), Tokens("tokens", 3))
@@ -156,14 +156,14 @@ def _logp_terms(given: Arguments) -> _LogpTerms:
 
 def _linear_logp_terms(given: Arguments) -> _LogpTerms:
     operands = (given.hidden, given.weight, given.bias)
-    terms = linear_terms(*operands) * SUM_ULPS / _LOGP_ULPS
+    terms = linear_terms(*operands) * SUM_ULPS / LOGP_ULPS
     return _LogpTerms(given, torch.nn.functional.linear(*operands), terms)
 
 
 def _linear_logp_gradient_terms(given: Arguments, *grads: Any) -> dict[str, Tensor | Terms]:
     """Matrix units take the gradient of the logits in the dtype of the hidden states."""
     sizes, terms = _linear_logp_terms(given).gradient(*grads[:2])
-    terms = terms + sizes * SUM_ULPS / _LOGP_ULPS
+    terms = terms + sizes * SUM_ULPS / LOGP_ULPS
     relative, absolute = rounding(given.call["hidden"].dtype)
     errors = sizes * relative + absolute * (sizes > 0)
     weight, hidden = finite(given.weight).abs(), rows_of(finite(given.hidden)).abs()
@@ -252,11 +252,11 @@ logp = Samples(
         _logp("one_finite", (1,), 2309, _ENTROPY, logits={"holes": (1, -math.inf)}),
     ],
     Accuracy(
-        _LOGP_ULPS,
-        _LOGP_ULPS,
+        LOGP_ULPS,
+        LOGP_ULPS,
         terms=lambda given: _logp_terms(given).results(),
         gradient_terms=lambda given, *grads: {"logits": _logp_terms(given).gradient(*grads[:2])[1]},
-        floor=_FLOOR,
+        floor=LOGP_FLOOR,
         selects=True,
     ),
     invalid=[
@@ -330,11 +330,11 @@ _refused, _faults = projection_faults(kitchen.linear_logp, "hidden", targets=_in
 linear_logp = Samples(
     _linear_logp_samples(),
     Accuracy(
-        _LOGP_ULPS,
-        _LOGP_ULPS,
+        LOGP_ULPS,
+        LOGP_ULPS,
         terms=lambda given: _linear_logp_terms(given).results(),
         gradient_terms=_linear_logp_gradient_terms,
-        floor=_FLOOR,
+        floor=LOGP_FLOOR,
         selects=True,
     ),
     invalid=[

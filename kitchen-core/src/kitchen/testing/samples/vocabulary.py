@@ -13,11 +13,8 @@ from kitchen.ops import vocabulary as steps
 from kitchen.testing.accuracy import Accuracy, Arguments, Marks, finite
 from kitchen.testing.sample import Axis, Channels, Input, Invalid, Sample, Tokens
 from kitchen.testing.samples import digests_of
+from kitchen.testing.samples.tokens import LOGP_FLOOR, LOGP_ULPS
 from kitchen.testing.suite import Samples
-
-# These are the bounds of `logp`.
-_ULPS = 4
-_FLOOR = 2.0**-116
 
 _Shape = tuple[int | Axis, ...]
 _ROWS = (Tokens("batch", 2), Tokens("tokens", 3))
@@ -128,7 +125,7 @@ logp_shard = Samples(
         ),
         Sample("loud", steps.logp_shard, _shard(_ROWS, 200, 0, 400, spread=60.0)),
     ],
-    Accuracy(_ULPS, terms=_summary_terms, floor=_FLOOR),
+    Accuracy(LOGP_ULPS, terms=_summary_terms, floor=LOGP_FLOOR),
     invalid=_invalid(steps.logp_shard, _shard((2,), 5, 5, 10)),
     flops=lambda call: 6 * call["logits"].numel,
     digests=digests_of(__name__),
@@ -195,7 +192,7 @@ logp_join = Samples(
         _join("one_row", _positive((), 4), 2.5),
         *(_join(f"shards{shards}", _positive(_ROWS, shards)) for shards in (1, 3, 19)),
     ],
-    Accuracy(_ULPS, terms=_join_terms, floor=_FLOOR),
+    Accuracy(LOGP_ULPS, terms=_join_terms, floor=LOGP_FLOOR),
     invalid=_invalid(steps.logp_join, dict(_join("any", _positive((2,), 2)).arguments)),
     flops=lambda call: 2 * call["summaries"].numel,
     digests=digests_of(__name__),
@@ -259,7 +256,7 @@ logp_shard_gradient = Samples(
             for index, (name, (arguments, flags)) in enumerate(_SHARDS.items())
         ),
     ],
-    Accuracy(_ULPS, terms=_gradient_terms, floor=_FLOOR, nan_for_infinity=True),
+    Accuracy(LOGP_ULPS, terms=_gradient_terms, floor=LOGP_FLOOR, nan_for_infinity=True),
     invalid=_invalid(steps.logp_shard_gradient, _with_kept(_shard((2,), 5, 5, 10), entropy=True)),
     flops=lambda call: 4 * call["logits"].numel,
     digests=digests_of(__name__),
