@@ -1,6 +1,6 @@
 """The public API for plugins. A backend imports this module, and nothing else of Kitchen's.
 
-docs/backends.md shows how the parts fit.
+docs/backends.md shows how the parts fit, and docs/plugin-api.md describes each.
 """
 
 from kitchen.dispatch.autograd import Backward, Saved
@@ -25,6 +25,7 @@ from kitchen.native.limits import DESCRIBABLE
 from kitchen.native.program import Program
 from kitchen.native.view import View
 from kitchen.ops.positions import inverse_frequencies
+from kitchen.ops.precision import widen
 
 INVARIANT = Guarantee.INVARIANT
 PORTABLE = Guarantee.PORTABLE
@@ -64,4 +65,5 @@ __all__ = [
     "same_dtype",
     "unit_stride",
     "unregister",
+    "widen",
 ]

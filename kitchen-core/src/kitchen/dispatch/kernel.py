@@ -173,6 +173,10 @@ class Backend:
         _check_devices(self.devices)
         if not isinstance(self.priority, int):
             raise TypeError(f"`priority` must be an integer, but is {self.priority!r}")
+        for field in ("kernels", "probe", "describe"):
+            if not callable(given := getattr(self, field)):
+                came = type(given).__name__
+                raise TypeError(f"`{field}` must be a function without arguments, but is a {came}")
         if not callable(self.fingerprint):
             raise TypeError(
                 f"`fingerprint` must be a function of a device, but is {self.fingerprint!r}"

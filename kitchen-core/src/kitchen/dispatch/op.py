@@ -24,7 +24,8 @@ class Op:
 
     Args:
         name: Unique in the process. The name of an in-place op ends in `_`.
-        family: In deterministic mode, one order of arithmetic serves a whole family.
+        family: In deterministic mode, one order of arithmetic serves a whole family. By default
+            the op is a family of its own.
         reference: The formula in plain PyTorch, for any device. Its annotations give the op's
             signature, with the tensors first. Kernels take the same arguments.
         check: Takes the same arguments with a `TensorMeta` for each tensor. It raises `TypeError`
@@ -42,7 +43,7 @@ class Op:
         self,
         name: str,
         *,
-        family: str,
+        family: str | None = None,
         reference: Callable[..., Any],
         check: Callable[..., Any],
         check_values: Callable[..., None] | None = None,
@@ -58,7 +59,7 @@ class Op:
         if writes and backward:
             raise ValueError(f"{name}: an in-place op cannot have a backward pass")
         self.name = name
-        self.family = family
+        self.family = family or name
         self.reference = reference
         self.check = check
         self.check_values = check_values
