@@ -28,8 +28,12 @@ def linear_case(dtype, weight_dtype, columns, length):
     return x, weight, bias, model.product(wide(x), wide(weight).T)
 
 
-# A length of 5 leaves parts empty, 2100 has a short second leaf, and 4096 has whole leaves.
-@pytest.mark.parametrize(("columns", "length"), [(1, 1), (9, 5), (67, 203), (35, 2100), (33, 4096)])
+# A length of 5 leaves parts empty, 2100 has a short second leaf, and 4096 has whole leaves. The
+# multiples of 64 have a kernel of their own for a few rows.
+@pytest.mark.parametrize(
+    ("columns", "length"),
+    [(1, 1), (9, 5), (67, 203), (35, 2100), (33, 4096), (71, 64), (3, 2112)],
+)
 @pytest.mark.parametrize(
     ("dtype", "weight_dtype"),
     [*zip(FLOATS, FLOATS, strict=True), (FP32, BF16), (BF16, FP32)],
@@ -64,9 +68,10 @@ def test_the_gradients_of_linear(isa, dtype, shape):
 
 
 @pytest.mark.parametrize("count", [1, 3, 7])
+@pytest.mark.parametrize("length", [77, 128])
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
-def test_zeros_subnormals_and_infinities(isa, dtype, count):
-    x, weight = (t.detach() for t in tensors(dtype, (count, 77), (21, 77)))
+def test_zeros_subnormals_and_infinities(isa, dtype, length, count):
+    x, weight = (t.detach() for t in tensors(dtype, (count, length), (21, length)))
     x *= 2.0**-70
     weight[0], weight[1] = -0.0, -x[0].sign() * 2.0**-100
     weight[2] *= 2.0**-68

@@ -1,25 +1,18 @@
 // The product of 1 to 4 rows, as in decoding. It reads b once, from where it lies, and has the bits
-// of the blocked product: lanes run across the columns, and each takes k in ascending order.
-#include "kernels/multiply.h"
+// of the blocked product: each lane takes k in ascending order. Here lanes run across the columns.
+// multiply_by_parts.cpp is faster, for the shapes that it serves.
+#include "kernels/few_rows.h"
 #include "kernels/tile.h"
 
 namespace kitchen::cpu::KITCHEN_ISA {
 namespace {
 
-constexpr int kMostRows = 4;
+using few_rows::Piece;
+
 // The sums of a piece of the result stay in the L1 cache.
 constexpr Index kPieceElements = 4096;
 // How many bytes ahead to fetch in a column. More would crowd the L1 cache.
 constexpr Index kAhead = 320;
-
-// One thread's piece of the result, with its operands.
-struct Piece {
-  const SumOrder& order;
-  Matrix b;
-  const float* left;  // The columns of a, one after another.
-  float* sums;        // The stack: levels of `Rows` rows. The result is left in the first.
-  Index pitch;
-};
 
 // Adds a leaf to the entries that its step joins, and pushes the sum.
 KITCHEN_INLINE void push(const SumOrder& order, const SumOrder::Step& step, Vec leaf, float* stack,
@@ -184,18 +177,20 @@ template <int Rows, class T>
   }
 }
 
-// Writes the columns of `a` one after another.
-void interleave(const Matrix& a, float* target) {
-  const Index rows = a.rows.size, length = a.columns.size;
-  if (rows == 1) {
+// Cuts each row of `a` into equal parts, and writes the columns of all those one after another.
+void interleave(const Matrix& a, Index parts, float* target) {
+  const Index rows = a.rows.size, length = a.columns.size / parts, lines = rows * parts;
+  if (lines == 1) {
     return pack(a, target, 0);
   }
   Scratch scratch;
-  float* const row = scratch.take(pitch_for(length));
+  float* const row = scratch.take(pitch_for(a.columns.size));
   for (Index index = 0; index < rows; ++index) {
     pack(a.with_rows(index, 1), row, 0);
-    for (Index k = 0; k < length; ++k) {
-      target[k * rows + index] = row[k];
+    for (Index part = 0; part < parts; ++part) {
+      for (Index k = 0; k < length; ++k) {
+        target[k * lines + index * parts + part] = row[part * length + k];
+      }
     }
   }
 }
@@ -207,7 +202,8 @@ bool lies_along(const Matrix& b) { return b.columns.adjacent(b.dtype); }
 bool has_few_rows(const Product& product, const SumOrder& order) {
   const Matrix& b = product.b;
   const bool lies_across = b.rows.adjacent(b.dtype) && b.rows.size >= kColumnsAcross<BFloat16>;
-  return product.out.rows.size <= kMostRows && !order.continues && (lies_along(b) || lies_across);
+  const bool are_few = product.out.rows.size <= few_rows::kMostRows;
+  return are_few && !order.continues && (lies_along(b) || lies_across);
 }
 
 void multiply_few_rows(const Product& product, const SumOrder& order, const Batch& batch) {
@@ -218,14 +214,11 @@ void multiply_few_rows(const Product& product, const SumOrder& order, const Batc
   const bool along = lies_along(product.b);
   const Index widest = smaller(vectors, kPieceElements / rows / Vec::kSize);
 
-  void (*kernel)(const Piece&) = nullptr;
-  with_float_type(product.b.dtype, [&]<class T>() {
-    unrolled<kMostRows>([&](auto index) {
-      if (index + 1 == rows) {
-        kernel = along ? multiply_along<index + 1, T> : multiply_across<index + 1, T>;
-      }
-    });
-  });
+  const auto by_columns = [=]<int Rows, class T>() {
+    return along ? multiply_along<Rows, T> : multiply_across<Rows, T>;
+  };
+  const auto by_parts = along ? nullptr : few_rows::by_parts(rows, product.b, order);
+  const auto kernel = by_parts ? by_parts : few_rows::kernel_for(rows, product.b.dtype, by_columns);
 
   parallel_for(batch.out.size * vectors, Vec::kSize * (length + 1), [&](Index begin, Index end) {
     Scratch scratch;
@@ -236,12 +229,12 @@ void multiply_few_rows(const Product& product, const SumOrder& order, const Batc
     for (Index next = begin; next < end;) {
       const Product entry = batch.entry(product, next / vectors);
       if (next == begin || next % vectors == 0) {
-        interleave(entry.a, left);
+        interleave(entry.a, by_parts ? kParts : 1, left);
       }
       const Index first = next % vectors * Vec::kSize;
       const Index most = smaller(smaller(widest, end - next), vectors - next % vectors);
       // An odd run keeps the lanes' streams from lying a multiple of 4 KiB apart, if anything does.
-      const Index run = along ? most : (most - 1) | 1;
+      const Index run = along || by_parts ? most : (most - 1) | 1;
       const Index count = smaller(columns - first, run * Vec::kSize);
       kernel({order, entry.b.with_columns(first, count), left, sums, pitch});
       for (Index row = 0; row < rows; ++row) {

@@ -23,6 +23,7 @@ class SumOrder {
                            const Index* places = nullptr) {
     SumOrder order(length / kLeafLength + parts, scratch);
     order.add_parts(length, parts, 0, parts, places);
+    order.has_all_parts = parts == kParts && !places;
     return order.or_one_empty_leaf();
   }
 
@@ -55,6 +56,7 @@ class SumOrder {
   int depth = 1;  // The most entries that the stack holds.
   bool rounds = false;
   bool continues = false;
+  bool has_all_parts = false;  // It is the portable order of a whole sum.
 
  private:
   static constexpr Index kHalvingLeaf = 32;
