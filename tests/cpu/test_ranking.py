@@ -46,7 +46,7 @@ def served(rows, dtype, **options):
     return {call.backend for call in calls}
 
 
-@pytest.mark.parametrize("instructions", ["amx_bf16", "avx512_bf16", "bf16"])
+@pytest.mark.parametrize("instructions", ["amx_bf16", "bf16"])
 def test_torch_serves_only_many_rows_in_their_dtype(with_capabilities, instructions):
     with_capabilities(**{instructions: True})
     assert served(64, torch.bfloat16) == {"torch"}
@@ -55,6 +55,13 @@ def test_torch_serves_only_many_rows_in_their_dtype(with_capabilities, instructi
     assert served(64, torch.bfloat16, out_dtype=torch.float32) == {"ranked"}
     with kitchen.deterministic():
         assert served(64, torch.bfloat16) == served(4, torch.bfloat16) == {"ranked"}
+
+
+def test_attention_stays_ours_with_only_avx512_bf16(with_capabilities):
+    with_capabilities(avx512_bf16=True)
+    x = torch.ones(1, 2, 64, 8, dtype=torch.bfloat16)
+    assert kitchen.explain(kitchen.linear, x, x[0, 0]).backend == "torch"
+    assert kitchen.explain(kitchen.attention, x, x, x).backend == "ranked"
 
 
 def test_without_them_our_kernels_serve_all(with_capabilities):

@@ -30,6 +30,9 @@ _ROWS_OF = {
     "attention_backward": "q",
 }
 
+# Even with these, PyTorch's attention takes two to four times as long as ours.
+_ONLY_FOR_PRODUCTS = {"avx512_bf16"}
+
 
 def _wins(name: str, accelerated: set[torch.dtype]) -> Predicate:
     def decline(call: Call) -> str | None:
@@ -44,8 +47,12 @@ def _wins(name: str, accelerated: set[torch.dtype]) -> Predicate:
 
 def ranked(kernels: Iterable[Kernel], capabilities: Mapping[str, Any]) -> Iterator[Kernel]:
     """Return the kernels for a CPU with these capabilities."""
-    accelerated = {d for d, names in _INSTRUCTIONS.items() if any(map(capabilities.get, names))}
+    present = {name for name, found in capabilities.items() if found}
     for kernel in kernels:
+        useful = present - _ONLY_FOR_PRODUCTS if "attention" in kernel.op.name else present
+        accelerated = {
+            dtype for dtype, names in _INSTRUCTIONS.items() if useful.intersection(names)
+        }
         if accelerated and (name := _ROWS_OF.get(kernel.op.name)):
             accepts = kernel.accepts & _wins(name, accelerated)
             yield dataclasses.replace(kernel, name="vector", accepts=accepts)
