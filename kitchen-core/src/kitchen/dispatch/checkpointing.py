@@ -9,13 +9,13 @@ its function back unchanged.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
+from kitchen.dispatch import forking
+
 _Function = Callable[..., Any]
 
-_lock = threading.Lock()
 _installed = False
 
 
@@ -32,7 +32,7 @@ def install(bind: Callable[[_Function], _Function]) -> None:
 
         return take_function
 
-    with _lock:
+    with forking.lock:
         if not _installed:
             frame: Any = checkpoint._CheckpointFrame
             reentrant: Any = checkpoint.CheckpointFunction

@@ -33,6 +33,7 @@ _WORDS = {
     "unchecked": "could not have its first-use check, and is not used",
 }
 
+# A check takes too long for a fork to wait for it, so this is not `forking.lock`.
 _lock = threading.Lock()
 
 

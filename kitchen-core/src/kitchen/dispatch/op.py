@@ -105,6 +105,10 @@ class Op:
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An op is pickled by name, and a copy of it is the op itself."""
+        return _named, (self.name,)
+
 
 class _Ops:
     """Every op of the process: `ops.rms_norm`, `ops["rms_norm"]`, `for op in ops`."""
@@ -130,3 +134,7 @@ class _Ops:
 
 
 ops = _Ops()
+
+
+def _named(name: str) -> Op:
+    return ops[name]
