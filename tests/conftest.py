@@ -4,10 +4,15 @@ A test that takes `device` runs on each chosen device. One that takes `backend` 
 each chosen backend that serves that device.
 """
 
+import os
+
 import pytest
 import torch
 
 import kitchen
+
+# A developer's own tuning file must not choose the kernels of a test, or of its child processes.
+os.environ["KITCHEN_TUNING"] = "off"
 
 
 def pytest_addoption(parser):

@@ -77,6 +77,7 @@ MISTAKES = {
 def seen():
     """What a process saw, by the variable that was set in it."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("KITCHEN_")}
+    environment["KITCHEN_TUNING"] = "off"
     command = [sys.executable, "-c", SCRIPT, json.dumps([*CHOICES, *MISTAKES])]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr

@@ -58,12 +58,16 @@ if TYPE_CHECKING:
     from kitchen.gradients import invariant_gradients
     from kitchen.integrations.patching import patch, unpatch
     from kitchen.integrations.verification import verify
+    from kitchen.tuning.procedure import tune
+    from kitchen.tuning.traces import save_trace
 else:
     # Loaded on first use, so that `import kitchen` does not pay for them.
     _LATER = {
         "distributed": "kitchen.distributed",
         "invariant_gradients": "kitchen.gradients:invariant_gradients",
         "patch": "kitchen.integrations.patching:patch",
+        "save_trace": "kitchen.tuning.traces:save_trace",
+        "tune": "kitchen.tuning.procedure:tune",
         "unpatch": "kitchen.integrations.patching:unpatch",
         "verify": "kitchen.integrations.verification:verify",
     }
@@ -129,10 +133,12 @@ __all__ = [
     "rotary",
     "rotary_",
     "rotary_tables",
+    "save_trace",
     "silu",
     "store_kv_",
     "swiglu",
     "trace",
+    "tune",
     "unpatch",
     "use",
     "varlen_positions",

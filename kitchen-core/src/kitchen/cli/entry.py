@@ -12,7 +12,7 @@ from kitchen._version import __version__
 from kitchen.cli import options
 from kitchen.cli.output import UsageError, unknown
 
-COMMANDS = ("list", "ops", "explain", "check", "bench", "demo", "verify")
+COMMANDS = ("list", "ops", "explain", "check", "bench", "tune", "demo", "verify")
 
 USAGE_ERROR = 2
 # What a shell reports for a process that SIGINT or SIGPIPE ended.

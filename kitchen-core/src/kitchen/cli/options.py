@@ -13,6 +13,8 @@ from kitchen.dispatch.op import Op, ops
 
 _ALIASES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 DTYPES = {**_ALIASES, **{dtype_name(dtype): dtype for dtype in _ALIASES.values()}}
+# Beyond the system's limit, OpenMP ends the process.
+_MOST_THREADS = 1024
 
 
 def names(values: Iterable[str] | None) -> list[str]:
@@ -31,6 +33,21 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1, but is {text!r}")
     return int(text)
+
+
+def threads(text: str) -> int:
+    """An argparse type for a number of threads."""
+    if positive(text) > _MOST_THREADS:
+        raise argparse.ArgumentTypeError(f"must be at most {_MOST_THREADS}, but is {text}")
+    return int(text)
+
+
+def counts(option: str, values: Iterable[str] | None) -> list[int]:
+    """Return the counts of an option that may be repeated or hold a comma-separated list."""
+    try:
+        return [positive(text) for text in names(values)]
+    except argparse.ArgumentTypeError as error:
+        raise UsageError(f"each value of {option} {error}") from None
 
 
 def device(text: str) -> torch.device:
@@ -87,7 +104,7 @@ def op(name: str, other_names: Iterable[str] = ()) -> Op:
 
 def check_environment() -> None:
     """Refuse a bad `KITCHEN_` variable now. Otherwise the first call of an op would."""
-    installed = [plugin.name for plugin in registry.plugins()]
+    installed = [*(plugin.name for plugin in registry.plugins()), registry.TUNING]
     for name in registry.names_in("KITCHEN_DISABLE"):
         # One setting may serve several machines, so a name that is not installed is no error.
         if name not in installed:

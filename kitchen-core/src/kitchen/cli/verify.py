@@ -79,8 +79,8 @@ def run(arguments: argparse.Namespace) -> int:
             deterministic=arguments.deterministic,
             stock=arguments.stock,
             cells=[] if cells == ["none"] else cells or None,
-            threads=_counts("--threads", arguments.threads) or None,
-            tp=_counts("--tp", arguments.tp),
+            threads=options.counts("--threads", arguments.threads) or None,
+            tp=options.counts("--tp", arguments.tp),
             tolerance=arguments.tolerance,
             rollout=arguments.rollout,
             rollout_tolerance=arguments.rollout_tolerance,
@@ -94,13 +94,6 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         print_json(report.to_json()) if arguments.json else _print(report)
     return 0 if report.passed else 1
-
-
-def _counts(option: str, values: list[str] | None) -> list[int]:
-    try:
-        return [options.positive(text) for text in options.names(values)]
-    except argparse.ArgumentTypeError as error:
-        raise UsageError(f"each value of {option} {error}") from None
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:

@@ -33,6 +33,17 @@ def folder() -> Path | None:
     return None
 
 
+def tuning_file() -> tuple[Path | None, bool]:
+    """Return where `kitchen tune` keeps its results, or None, and whether the user has said so."""
+    chosen = os.environ.get("KITCHEN_TUNING", "").strip()
+    if chosen.lower() in ("0", "false", "off", "no"):
+        return None, True
+    if chosen.lower() not in ("", "1", "true", "on", "yes"):
+        return Path(os.path.abspath(os.path.expanduser(chosen))), True
+    root = folder()
+    return root and root.absolute() / "tuning.json", False
+
+
 def _path(kind: str, key: str) -> Path | None:
     check_name("a kind of cache entry", kind)
     if not isinstance(key, str):

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
-import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from kitchen.dispatch import forking
 from kitchen.dispatch.kernel import API_VERSION, Backend, Candidate, Kernel
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     import torch
 
     from kitchen.dispatch.first_use import Ledger
+    from kitchen.dispatch.hooks import Tuner
     from kitchen.dispatch.op import Op
 
 Status = Literal["available", "unavailable", "broken", "disabled"]
@@ -69,7 +71,7 @@ class Plugin:
 
     def table(self) -> dict[Op, list[Candidate]]:
         """Return its kernels by op. There are none if it is not available."""
-        with _lock:
+        with forking.lock:
             if self._table is None:
                 try:
                     self._table = self._load_table()
@@ -102,7 +104,7 @@ class Plugin:
 
     def offline_table(self) -> dict[Op, list[Candidate]]:
         """Like `table`, but with the kernels of a backend that `is_offline`. Never run those."""
-        with _lock:
+        with forking.lock:
             if self.backend is not None and self.is_offline:
                 try:
                     return self._gather(self.backend)
@@ -163,13 +165,18 @@ ops: dict[str, Op] = {}
 #: The core's own plugins: name -> module. They need no entry point, so a source tree works too.
 builtin: dict[str, str] = {}
 
-_lock = threading.RLock()
+#: The plugin that follows `kitchen tune`. It is there only if there is a file for it to read.
+TUNING = "tuning"
+# It is of a layer above this one, so only a process with such a file imports it.
+_TUNING_MODULE = "kitchen.tuning.plugin"
+_CORE = "kitchen-core"
+
 _plugins: list[Plugin] = []
 _manager: pluggy.PluginManager | None = None
 
 
 def add_op(op: Op) -> None:
-    with _lock:
+    with forking.lock:
         ops[op.name] = op
         if _manager is not None:
             for plugin in _plugins:
@@ -191,7 +198,7 @@ def names_in(variable: str) -> list[str]:
 def manager() -> pluggy.PluginManager:
     """Return the plugin manager, after discovering the plugins if that has not happened yet."""
     global _manager
-    with _lock:
+    with forking.lock:
         if _manager is None:
             # Imported here so that `import kitchen` does not pay for them.
             import pluggy
@@ -210,7 +217,7 @@ def manager() -> pluggy.PluginManager:
 
 
 def plugins() -> list[Plugin]:
-    with _lock:
+    with forking.lock:
         manager()
         return list(_plugins)
 
@@ -222,12 +229,52 @@ def _discover() -> None:
 
     found: list[tuple[Plugin, Callable[[], object]]] = []
     for name, module in builtin.items():
-        plugin = Plugin(name, "kitchen-core", _version.__version__)
+        plugin = Plugin(name, _CORE, _version.__version__)
         found.append((plugin, functools.partial(importlib.import_module, module)))
     for entry in sorted(importlib_metadata.entry_points(group="kitchen"), key=lambda e: e.name):
         origin = (entry.dist.name, entry.dist.version) if entry.dist else (None, None)
         found.append((Plugin(entry.name, *origin), entry.load))
+    _load([*found, *_find_tuner()])
 
+
+def _find_tuner() -> list[tuple[Plugin, Callable[[], object]]]:
+    from kitchen import _version
+    from kitchen.dispatch import disk
+
+    file, named = disk.tuning_file()
+    if file is None or not (named or os.path.exists(file)):
+        return []
+    plugin = Plugin(TUNING, _CORE, _version.__version__)
+    # Reports of `bench` and `verify` repeat this, and a path would name the user.
+    plugin.description = "reads the results of `kitchen tune`"
+    return [(plugin, lambda: importlib.import_module(_TUNING_MODULE).Tuner(file))]
+
+
+def tuner() -> Tuner | None:
+    """Return the plugin that follows `kitchen tune`, if this process has it."""
+    hooks: Any = next((plugin.hooks for plugin in plugins() if _is_tuner(plugin)), None)
+    return hooks
+
+
+def _is_tuner(plugin: Plugin) -> bool:
+    return plugin.name == TUNING and plugin.distribution == _CORE
+
+
+@contextlib.contextmanager
+def retuning() -> Iterator[None]:
+    """Do without the tuner in a block, and then follow the file as it is by that time."""
+    with forking.lock:
+        if any(map(_is_tuner, plugins())):
+            unregister(TUNING)
+    try:
+        yield
+    finally:
+        with forking.lock:
+            if not any(map(_is_tuner, _plugins)):  # Another thread may have ended such a block.
+                _load(_find_tuner())
+
+
+def _load(found: list[tuple[Plugin, Callable[[], object]]]) -> None:
     disabled = names_in("KITCHEN_DISABLE")
     for plugin, load in found:
         if plugin.name in disabled:
@@ -275,7 +322,7 @@ def _attach(plugin: Plugin, hooks: Any) -> None:
 
 def register(plugin: object, name: str) -> None:
     """Add a plugin that has no entry point: a module or an object with hooks and `KITCHEN_API`."""
-    with _lock:
+    with forking.lock:
         manager()
         entry = Plugin(name, None, None)
         _attach(entry, plugin)
@@ -285,7 +332,7 @@ def register(plugin: object, name: str) -> None:
 
 def unregister(name: str) -> None:
     """Remove a plugin. Ops that it defined stay."""
-    with _lock:
+    with forking.lock:
         entry = next((plugin for plugin in plugins() if plugin.name == name), None)
         if entry is None:
             raise ValueError(f"no plugin is named {name!r}")

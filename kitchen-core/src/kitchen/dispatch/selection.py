@@ -13,7 +13,10 @@ from kitchen.dispatch.kernel import Candidate, Guarantee
 from kitchen.dispatch.predicates import ANYTHING
 
 if TYPE_CHECKING:
+    import torch
+
     from kitchen.dispatch.first_use import Ledger
+    from kitchen.dispatch.hooks import Tuner
     from kitchen.dispatch.op import Op
 
 _MAX_ROUTES = 256
@@ -37,7 +40,10 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Explanation:
-    """The choice for one call. `backend` and `kernel` are None if nothing can serve it."""
+    """The choice for one call. `backend` and `kernel` are None if nothing can serve it.
+
+    `tuned` says that `kitchen tune` has put that kernel in the place of the default.
+    """
 
     op: str
     call: str
@@ -45,6 +51,7 @@ class Explanation:
     kernel: str | None
     candidates: tuple[Verdict, ...]
     remarks: tuple[str, ...] = ()
+    tuned: bool = False
 
     def __str__(self) -> str:
         name_width = max((len(verdict.kernel) for verdict in self.candidates), default=0)
@@ -100,8 +107,20 @@ class Route:
             for c in self.candidates
             if c.kernel.volunteers is not ANYTHING and self._rank(c) == len(self._named)
         }
-        self.hook = registry.manager().hook.kitchen_select
+
+        manager, tuner = registry.manager(), registry.tuner()
+        self.hook = self._other_hooks = manager.subset_hook_caller("kitchen_select", [tuner])
         self.has_hooks = bool(self.hook.get_hookimpls())
+        # The tuner has no say once the user has asked for a kernel or for the same bits.
+        self._is_tunable = not (self._named or self.guarantee or prefer_invariant)
+        self._tuner: Tuner | None = None
+
+    def follow_tuning(self, device: torch.device) -> None:
+        """Let the tuner choose too, if it knows of a winner for this op on this device."""
+        tuner = registry.tuner() if self._is_tunable else None
+        if tuner is not None and tuner.has_winners(self._op, device):
+            self._tuner, self.has_hooks = tuner, True
+            self.hook = registry.manager().hook.kitchen_select
 
     def _read_overrides(self) -> tuple[list[str], bool]:
         """Return the names that `use` blocks give, innermost first, and if only they serve."""
@@ -178,13 +197,12 @@ class Route:
 
     def choose(self, call: Call) -> Candidate | None:
         """Return the kernel for a call, or None if all decline."""
-        able = []
-        for candidate in self.candidates:
-            if self._decline(candidate, call) is None:
-                if not self.has_hooks:
+        if not self.has_hooks:
+            for candidate in self.candidates:
+                if self._decline(candidate, call) is None:
                     return candidate
-                able.append(candidate)
-        if not able:
+            return None
+        if not (able := self.able(call)):
             return None
         if able[0] in self.preferred:
             able = [candidate for candidate in able if candidate in self.preferred]
@@ -192,6 +210,19 @@ class Route:
         if chosen is not None and chosen not in able:
             raise TypeError(f"a kitchen_select hook must return one of {able}, not {chosen!r}")
         return chosen or able[0]
+
+    def able(self, call: Call) -> list[Candidate]:
+        """Return all the kernels that accept a call, best first."""
+        return [c for c in self.candidates if self._decline(c, call) is None]
+
+    def clears(self, candidate: Candidate, call: Call) -> bool:
+        """May a kernel run? If it is untested, this sees to its first-use check."""
+        if candidate not in self.cleared:
+            ledger = self._ledger(candidate, call)
+            if (standing := ledger.settle(candidate)).status != "passed":
+                ledger.warn_once(candidate, standing)
+                return False
+        return True
 
     def _decline(self, candidate: Candidate, call: Call) -> str | None:
         reason = None
@@ -271,6 +302,9 @@ class Route:
         while chosen is not None and judged[chosen][0] != "able":  # As in `admit`.
             route = route._without(chosen)
             chosen = None if self.guarantee else route.choose(call)
+        tuning = chosen and route._reasons_of_tuning(call)
+        if chosen and tuning:
+            judged[chosen] = "able", f"{judged[chosen][1]}, {tuning[0]}"
         verdicts = [
             Verdict(c.backend, c.name, "chosen" if c is chosen else status, reason)
             for c, (status, reason) in judged.items()
@@ -282,7 +316,18 @@ class Route:
         )
         backend, kernel = (chosen.backend, chosen.name) if chosen else (None, None)
         candidates = (*verdicts, *self.rejected)
-        return Explanation(call.op.name, str(call), backend, kernel, candidates, remarks)
+        remarks += tuning[1:] if tuning else ()
+        return Explanation(
+            call.op.name, str(call), backend, kernel, candidates, remarks, tuning is not None
+        )
+
+    def _reasons_of_tuning(self, call: Call) -> tuple[str, str] | None:
+        if self._tuner is None:
+            return None
+        able = tuple(self.able(call))
+        if self._other_hooks(call=call, candidates=able) is not None:
+            return None
+        return self._tuner.reasons(call, able)
 
     def failure(self, call: Call) -> NoKernelError:
         message = f"no kernel can serve {self.explain(call)}"
@@ -306,6 +351,7 @@ def route(call: Call, mode: str, prefer_invariant: bool) -> Route:
     found = routes.get(key)
     if found is None:
         found = Route(call.op, call.device.type, mode, prefer_invariant)
+        found.follow_tuning(call.device)
         if len(routes) >= _MAX_ROUTES:
             routes.clear()
         routes[key] = found

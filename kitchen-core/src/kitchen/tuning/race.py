@@ -1,0 +1,160 @@
+"""Times a call's kernels in turns. The default stays unless another beats it clearly, twice."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from kitchen.dispatch import plan
+from kitchen.dispatch.kernel import DeclinedError
+from kitchen.testing.benchmark.timing import Run, interleave, wall_clock
+from kitchen.tuning import agreement
+from kitchen.tuning.entrants import Heat
+from kitchen.tuning.inputs import Inputs, Pool
+from kitchen.tuning.report import Result
+from kitchen.tuning.values import UnknownDataError
+
+# A winner is this many times as fast as the default, saves at least this much, and is the faster
+# in this share of the rounds.
+_MARGIN, _LEAST_SECONDS, _SHARE = 1.1, 1e-6, 0.75
+
+_TRIAL_ROUNDS = 3
+_TRIAL_SECONDS = 0.5
+_FINAL_ROUNDS = 9
+# Samples of one kernel that differ by more than this factor were disturbed.
+_STEADY = 1.5
+# Long calls even out their own noise.
+_LONG_SECONDS, _LONG_ROUNDS = 0.2, 3
+
+
+def is_clear(default: Sequence[float], challenger: Sequence[float]) -> bool:
+    """Do the samples of the same rounds show a gain that noise would not?"""
+    slow, fast = statistics.median(default), statistics.median(challenger)
+    won = sum(ours < theirs for ours, theirs in zip(challenger, default, strict=True))
+    # Other work only ever adds time, so the best samples must show the gain too.
+    margins = slow >= _MARGIN * fast and min(default) >= _MARGIN * min(challenger)
+    return margins and slow - fast >= _LEAST_SECONDS and won >= _SHARE * len(default)
+
+
+class _StopError(Exception):
+    """The call cannot be measured."""
+
+
+class _Race:
+    def __init__(self, heat: Heat, pool: Pool) -> None:
+        self._heat, self._pool, self._call = heat, pool, heat.call
+        self._runners: dict[str, plan.Runner] = {}
+        self.default = self.winner = heat.kernels[0].name
+        self.seconds: dict[str, float] = {}
+        self.notes = list(heat.notes)
+        self.failed = self.disturbed = False
+
+    def run(self) -> None:
+        inputs, names = self._enter([kernel.name for kernel in self._heat.kernels], full=True)
+        if len(names) < 2:
+            return
+        trial = self._time(inputs, names, rounds=_TRIAL_ROUNDS, patience=_TRIAL_SECONDS)
+        self.seconds = {name: min(samples) for name, samples in trial.items()}
+        pace = self.seconds[self.default]
+        self.disturbed = max(trial[self.default]) > _STEADY * pace
+        if len(names := [name for name in names if self.seconds[name] <= pace]) < 2:
+            return
+        rounds = _LONG_ROUNDS if pace > _LONG_SECONDS else _FINAL_ROUNDS
+        final = self._time(inputs, names, rounds=rounds)
+        self.seconds |= {name: statistics.median(samples) for name, samples in final.items()}
+        if not (clear := self._clear(final)):
+            return
+
+        # The best of several may have had luck, or may suit only this data.
+        del inputs
+        inputs, names = self._enter([self.default, *clear], full=False)
+        if len(names) > 1 and (clear := self._clear(self._time(inputs, names, rounds=rounds))):
+            self.winner = min(clear, key=self.seconds.__getitem__)
+
+    def _clear(self, samples: Mapping[str, Sequence[float]]) -> list[str]:
+        return [name for name in samples if is_clear(samples[self.default], samples[name])]
+
+    def _enter(self, names: Sequence[str], *, full: bool) -> tuple[Inputs, list[str]]:
+        """Run each kernel once, which warms it up. Return the default and those that agree."""
+        try:
+            inputs = Inputs(self._call, self._pool, full=full)
+        except UnknownDataError as error:
+            raise _StopError(str(error)) from None
+        due = self._attempt(self.default, inputs)
+        if due is None:
+            raise _StopError("the default did not run")
+        if agreement.has_nan(due):
+            raise _StopError("the tuner's data gives NaN, so the results cannot be compared")
+        entered = [self.default]
+        for name in names[1:]:
+            if (found := self._attempt(name, inputs)) is None:
+                continue
+            if fault := agreement.fault(self._call, found, due):
+                self._fail(f"{name} does not agree with {self.default}: {fault}")
+            else:
+                entered.append(name)
+        return inputs, entered
+
+    def _attempt(self, name: str, inputs: Inputs) -> list[torch.Tensor | None] | None:
+        try:
+            if name not in self._runners:
+                kernel = next(kernel for kernel in self._heat.kernels if kernel.name == name)
+                self._runners[name] = plan.bind(self._call, kernel)
+            return inputs.results(self._runners[name])
+        except DeclinedError as error:
+            self.notes.append(f"{name} declined: {error}")
+        except Exception as error:  # It is reported, and the other kernels go on.
+            self.report(name, error)
+        return None
+
+    def _time(
+        self, inputs: Inputs, names: Sequence[str], *, rounds: int, patience: float = math.inf
+    ) -> dict[str, list[float]]:
+        clock = wall_clock(self._call.device)
+
+        def stopwatch(run: Run, count: int) -> float:
+            inputs.restore()
+            return clock(run, count)
+
+        runs = {name: inputs.run(self._runners[name]) for name in names}
+        return interleave(runs, stopwatch, rounds=rounds, seconds=0, patience=patience)
+
+    def _fail(self, note: str) -> None:
+        self.notes.append(note)
+        self.failed = True
+
+    def report(self, who: str, error: Exception) -> None:
+        text = str(error).strip().partition("\n")[0]
+        # The CPU's allocator raises a plain RuntimeError.
+        words = ("can't allocate memory", "not enough memory")
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(w in text for w in words):
+            self.notes.append(f"{who} ran out of memory")
+        else:
+            self._fail(f"{who} raised {type(error).__name__}: {text}")
+
+
+def race(heat: Heat, pool: Pool) -> Result:
+    """Measure a call that has at least two kernels."""
+    running = _Race(heat, pool)
+    try:
+        with torch.no_grad():
+            running.run()
+    except _StopError as error:
+        running.seconds = {}
+        running.notes.append(f"it was not measured: {error}")
+    except Exception as error:  # In making the inputs, or in a later run of a kernel.
+        running.seconds = {}
+        running.report("the measurement", error)
+    return Result(
+        heat.call,
+        heat.times,
+        running.default,
+        running.winner,
+        running.seconds,
+        tuple(running.notes),
+        running.failed,
+        running.disturbed,
+    )
