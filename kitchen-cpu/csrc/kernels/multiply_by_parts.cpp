@@ -16,48 +16,54 @@ constexpr Index kLine = 64;
 // The columns that are fetched lie at least this many bytes ahead.
 constexpr Index kAhead = 4096;
 
-// Sums the parts of `kColumns` columns, and meanwhile fetches as many later ones.
-template <int Rows, class T>
-KITCHEN_INLINE void sum_parts(const T* const (&columns)[kColumns],
-                              const T* const (&later)[kColumns], const float* left, Index length,
-                              Vec (&totals)[Rows]) {
+// Sums the parts of the columns of `Vectors` vectors, and meanwhile fetches as many later ones.
+template <int Rows, int Vectors, class T>
+KITCHEN_INLINE void sum_parts(const T* const* columns, const T* const* later, const float* left,
+                              Index length, Vec (&totals)[Vectors][Rows]) {
   constexpr Index kStep = kColumnsAcross<T>;
   constexpr int kLinesInStep = kParts * kStep * sizeof(T) / kLine;
-  unrolled<Rows>([&](int row) KITCHEN_LAMBDA { totals[row] = 0.0f; });
+  constexpr int kChains = 2 * Vectors, kLines = Vectors * kColumns * kLinesInStep;
+  const auto each = [](auto body) KITCHEN_LAMBDA {
+    unrolled<Vectors * Rows>([&](int i) KITCHEN_LAMBDA { body(i / Rows, i % Rows); });
+  };
+  each([&](int vector, int row) KITCHEN_LAMBDA { totals[vector][row] = 0.0f; });
   for (Index k = 0; k < length;) {
-    Vec leaves[Rows];
-    unrolled<Rows>([&](int row) KITCHEN_LAMBDA { leaves[row] = 0.0f; });
+    Vec leaves[Vectors][Rows];
+    each([&](int vector, int row) KITCHEN_LAMBDA { leaves[vector][row] = 0.0f; });
     for (const Index end = smaller(k + kLeafLength, length); k < end; k += kStep) {
-      unrolled<2>([&](auto half) KITCHEN_LAMBDA {
-        unrolled<kColumns * kLinesInStep>([&](int i) KITCHEN_LAMBDA {
-          if (i * 2 / (kColumns * kLinesInStep) == half) {
+      unrolled<kChains>([&](auto chain) KITCHEN_LAMBDA {
+        unrolled<kLines>([&](int i) KITCHEN_LAMBDA {
+          if (i * kChains / kLines == chain) {
             simd::prefetch(later[i / kLinesInStep] + kParts * k +
                            i % kLinesInStep * kLine / sizeof(T));
           }
         });
         const T* lanes[simd::kLanes];
         unrolled<simd::kLanes>([&](int i) KITCHEN_LAMBDA {
-          const int lane = half * simd::kLanes + i;
+          const int lane = chain * simd::kLanes + i;
           lanes[i] = columns[lane / kParts] + k + lane % kParts * length;
         });
         for_each_column(lanes, 0, [&](int i, simd::Register x) KITCHEN_LAMBDA {
           unrolled<Rows>([&](int row) KITCHEN_LAMBDA {
             const Vec factors = repeat_eight(left + ((k + i) * Rows + row) * kParts);
-            simd::Register& sum = half ? leaves[row].high : leaves[row].low;
-            sum = simd::fused(half ? factors.high : factors.low, x, sum);
+            Vec& leaf = leaves[chain / 2][row];
+            simd::Register& sum = chain % 2 ? leaf.high : leaf.low;
+            sum = simd::fused(chain % 2 ? factors.high : factors.low, x, sum);
           });
         });
       });
     }
-    unrolled<Rows>([&](int row) KITCHEN_LAMBDA { totals[row] = totals[row] + leaves[row]; });
+    each([&](int vector, int row)
+             KITCHEN_LAMBDA { totals[vector][row] = totals[vector][row] + leaves[vector][row]; });
   }
 }
 
-template <int Rows, class T>
+template <int Rows, int Vectors, class T>
 void multiply_by_parts(const Piece& piece) {
+  constexpr int kAtOnce = Vectors * kColumns;
   const Matrix b = piece.b;
   const Index column_bytes = b.rows.size * sizeof(T);
-  const Index ahead = round_up(divide_up(kAhead, column_bytes), kColumns);
+  const Index ahead = round_up(divide_up(kAhead, column_bytes), kAtOnce);
   const auto column = [&](Index index) KITCHEN_LAMBDA {
     return reinterpret_cast<const T*>(b.data + b.columns[smaller(index, b.columns.size - 1)]);
   };
@@ -69,15 +75,17 @@ void multiply_by_parts(const Piece& piece) {
   for (Index first = 0; first < b.columns.size; first += Vec::kSize) {
     Vec parts[Rows][kParts];
 #pragma GCC unroll 1
-    for (int group = 0; group < kParts; ++group) {
-      const T *columns[kColumns], *later[kColumns];
-      unrolled<kColumns>([&](int i) KITCHEN_LAMBDA {
+    for (int group = 0; group < kParts; group += Vectors) {
+      const T *columns[kAtOnce], *later[kAtOnce];
+      unrolled<kAtOnce>([&](int i) KITCHEN_LAMBDA {
         columns[i] = column(first + group * kColumns + i);
         later[i] = column(first + group * kColumns + i + ahead);
       });
-      Vec totals[Rows];
+      Vec totals[Vectors][Rows];
       sum_parts(columns, later, piece.left, b.rows.size / kParts, totals);
-      unrolled<Rows>([&](int row) KITCHEN_LAMBDA { parts[row][group] = totals[row]; });
+      unrolled<Vectors * Rows>([&](int i) KITCHEN_LAMBDA {
+        parts[i % Rows][group + i / Rows] = totals[i / Rows][i % Rows];
+      });
     }
     for (Index row = 0; row < Rows; ++row) {
       keep(piece.sums + row * piece.pitch + first, sum_eights(parts[row]));
@@ -93,7 +101,15 @@ Kernel* by_parts(Index rows, const Matrix& b, const SumOrder& order) {
       length % (kParts * kColumnsAcross<BFloat16>) != 0) {
     return nullptr;
   }
-  return kernel_for(rows, b.dtype, []<int Rows, class T>() { return multiply_by_parts<Rows, T>; });
+#if defined(KITCHEN_IS_AVX2)
+  // Here two chains wait for the latency of fma, so there are four. The parts of as many longer
+  // columns would crowd a few sets of the L1 cache.
+  if (rows == 1 && b.dtype == DType::kBFloat16 && length <= 4096) {
+    return multiply_by_parts<1, 2, BFloat16>;
+  }
+#endif
+  return kernel_for(rows, b.dtype,
+                    []<int Rows, class T>() { return multiply_by_parts<Rows, 1, T>; });
 }
 
 }  // namespace kitchen::cpu::KITCHEN_ISA::few_rows
