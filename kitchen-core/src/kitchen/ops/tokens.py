@@ -208,7 +208,7 @@ def _check_embedding_backward(
 def _check_range(name: str, ids: Tensor, count: int, ignore_index: int | None = None) -> None:
     if not ids.numel():
         return
-    least, most = ids.aminmax()
+    least, most = (ids, ids) if ids.numel() == 1 else ids.aminmax()  # One, as in decoding.
     if least.item() >= 0 and most.item() < count:
         return
     wrong = (ids < 0) | (ids >= count)
