@@ -4,22 +4,13 @@ import dataclasses
 
 import pytest
 
+from cli.reports import report_of, result_of
 from kitchen.backend import Kernel, ops
 from kitchen.cli.bench import print_report
 from kitchen.testing import benchmark
-from kitchen.testing.benchmark import Report, Result, machine, peers, targets
-from kitchen.testing.benchmark.results import Figure
+from kitchen.testing.benchmark import targets
 
 BRIEFLY = ("--quick", "--threads", "1", "--rounds", "1")
-
-
-def result_of(name, target, **figures):
-    measured = {peer: Figure.of([seconds]) for peer, seconds in figures.items()}
-    return Result(name, "bf16", target, kitchen=Figure.of([0.1]), peers=measured, kernels=("cpu",))
-
-
-def report_of(results):
-    return Report(machine.describe(benchmark.Settings()), results, peers.STANDARD)
 
 
 def listed(command, *argv):
@@ -96,6 +87,15 @@ def test_a_backend_that_lacks_the_op_is_not_judged(command):
     outcome = command("bench", "swiglu tiny", "--backend", "torch", *BRIEFLY)
     assert outcome.code == 0
     assert outcome.line("swiglu tiny").endswith("not judged")
+
+
+def test_a_backend_alone_picks_the_rows_of_its_ops(command, add_backend):
+    add_backend("gated", Kernel(ops.swiglu, ops.swiglu.reference))
+    forward = listed(command, "swiglu", "--skip", "backward", "--skip", "int8")
+    assert listed(command, "--backend", "gated") == forward
+    add_backend("trained", Kernel(ops.swiglu_backward, ops.swiglu_backward.reference))
+    assert "swiglu 512x12288 backward" in listed(command, "--backend", "gated,trained")
+    assert "has no kernel for any row" in command("bench", "--backend", "trained").err
 
 
 def test_the_widest_report_fits_100_columns(command, capsys):

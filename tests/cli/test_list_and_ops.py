@@ -65,6 +65,14 @@ def test_ops_shows_guarantees_and_limits(command, add_backend):
     }
 
 
+def test_ops_of_a_backend_leaves_out_those_that_it_lacks(command, add_backend):
+    add_backend("fast", Kernel(ops.silu, ops.silu.reference))
+    table = command("ops", "--backend", "fast")
+    assert table.line("silu") == "silu yes"
+    assert "gelu" not in table.out
+    assert table.line("Ops that have no kernel").endswith(f": {len(list(ops)) - 1}.")
+
+
 def test_ops_takes_a_family_or_a_function(command):
     listed = command("ops", "positions", "apply_rope1_", "--json").json["ops"]
     assert {op["name"] for op in listed} == {"rotary_tables", "varlen_positions", "rope_"}

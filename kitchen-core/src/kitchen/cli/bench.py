@@ -3,7 +3,9 @@
 import argparse
 import dataclasses
 import math
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from rich.table import Column
@@ -11,9 +13,11 @@ from rich.text import Text
 
 from kitchen.cli import options
 from kitchen.cli.output import UsageError, console, new_table, print_json, progress, unknown
+from kitchen.dispatch.meta import dtype_name
 from kitchen.integrations import model_rows
 from kitchen.testing import benchmark
-from kitchen.testing.benchmark import catalog, tables
+from kitchen.testing.benchmark import catalog, chart, stored, tables
+from kitchen.testing.benchmark.catalog import NamedT
 from kitchen.testing.benchmark.workload import Row
 
 __all__ = ["HELP", "add_arguments", "print_report", "run"]
@@ -21,8 +25,7 @@ __all__ = ["HELP", "add_arguments", "print_report", "run"]
 HELP = "time Kitchen against PyTorch, torch.compile and a copy, and judge its targets"
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-# Beyond the system's limit, OpenMP ends the process.
-_MAX_THREADS = 1024
+_FOR_MEASURING = ("list", "quick", "device", "backend", "threads", "rounds")
 _STYLES = {"met": "green", "missed": "bold red", "failed": "bold red", "not judged": "yellow"}
 
 
@@ -38,78 +41,182 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--list", action="store_true", help="list the rows, and run nothing")
     add("--quick", action="store_true", help="a few rows, briefly and without torch.compile")
     add("--dtype", action="append", metavar="NAMES", help="bf16 (the default), fp16, fp32 or all")
-    add("--device", default="cpu", help="where the tensors live (default: cpu)")
-    add("--backend", "--backends", action="append", metavar="NAMES", help="allow only these")
-    add("--threads", type=options.positive, metavar="N", help="PyTorch's thread count")
+    add("--device", help="where the tensors live (default: cpu)")
+    add(
+        "--backend",
+        "--backends",
+        action="append",
+        metavar="NAMES",
+        help="allow only these; without a filter, run the rows of the ops that they serve",
+    )
+    add("--threads", type=options.threads, metavar="N", help="PyTorch's thread count")
     add("--peers", action="append", metavar="NAMES", help="time only these peers: eager,copy")
     add("--no-compile", action="store_true", help="leave torch.compile out")
     add("--rounds", type=options.positive, metavar="N", help="the least number of samples")
     add("--strict", action="store_true", help="exit with 1 unless every target is met")
     add("--markdown", action="store_true", help="print Markdown tables")
+    add("--chart", metavar="FILE.svg", help="also draw the figures as a bar chart")
+    add(
+        "--from",
+        action="append",
+        dest="stored",
+        metavar="FILE",
+        help="measure nothing, and read what --json printed; repeat it to join runs",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.markdown and (arguments.json or arguments.list):
-        raise UsageError("--markdown cannot be combined with --json or --list")
-    settings = _settings(arguments)
-    rows = _rows(arguments, settings.device)
-    if arguments.list:
-        _print_rows(rows, settings, arguments.json)
-        return 0
-    with progress("bench", len(benchmark.steps(rows, settings))) as advance:
-        report = benchmark.run(rows, settings, advance)
+    _check_options(arguments)
+    if arguments.stored is not None:
+        report = _stored(arguments)
+        _write_chart(report, arguments.chart)
+        _print(report, arguments)
+    else:
+        settings = _settings(arguments)
+        rows = _rows(arguments, settings)
+        if arguments.list:
+            _print_rows(rows, settings, arguments.json)
+            return 0
+        with progress("bench", len(benchmark.steps(rows, settings))) as advance:
+            report = benchmark.run(rows, settings, advance)
+        _print(report, arguments)  # First, so that a chart that fails does not lose the figures.
+        _write_chart(report, arguments.chart)
+    all_met = all(result.status == "met" for result in report.results if result.target.limits)
+    return int(bool(report.counts["failed"]) or (arguments.strict and not all_met))
+
+
+def _print(report: benchmark.Report, arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json(report.as_json())
     elif arguments.markdown:
         print(tables.markdown(report))
     else:
         print_report(report)
-    all_met = all(result.status == "met" for result in report.results if result.target.limits)
-    return int(bool(report.counts["failed"]) or (arguments.strict and not all_met))
 
 
-def _rows(arguments: argparse.Namespace, device: torch.device) -> list[Row]:
-    rows = benchmark.rows(model_rows.ROWS, device)
+def _check_options(arguments: argparse.Namespace) -> None:
+    """Refuse now what would otherwise come out only after a long run."""
+    if arguments.markdown and (arguments.json or arguments.list):
+        raise UsageError("--markdown cannot be combined with --json or --list")
+    if arguments.stored is not None:
+        for name in _FOR_MEASURING:
+            if getattr(arguments, name) not in (None, False):
+                raise UsageError(f"--{name} cannot be combined with --from, which measures nothing")
+    if arguments.chart is not None:
+        if arguments.list:
+            raise UsageError("--chart cannot be combined with --list")
+        path, given = Path(arguments.chart), f"--chart is {arguments.chart!r}"
+        if path.suffix.lower() != ".svg" or os.path.isdir(path):
+            raise UsageError(f"{given}, but must be a file whose name ends in .svg")
+        if not os.path.isdir(path.parent):
+            raise UsageError(f"{given}, but its folder does not exist")
+        if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+            raise UsageError(f"{given}, but must be a place that you may write to")
+
+
+def _write_chart(report: benchmark.Report, name: str | None) -> None:
+    if name is None:
+        return
+    try:
+        Path(name).write_bytes(chart.svg(report).encode())
+    except ValueError as error:
+        raise UsageError(f"--chart {name!r} is not written, since {error}") from None
+    except OSError as error:
+        raise UsageError(f"--chart {name!r} cannot be written: {error.strerror}") from None
+
+
+def _filtered(arguments: argparse.Namespace, rows: Sequence[NamedT]) -> list[NamedT]:
     for pattern in (*arguments.filters, *arguments.skip):
         for word in pattern.split():
             if not any(catalog.matches(row, word) for row in rows):
                 raise unknown("filter", word, (w for row in rows for w in row.name.split()))
         if not any(catalog.matches(row, pattern) for row in rows):
-            raise UsageError(f"no row has all the words of {pattern!r}; --list shows the rows")
+            hint = "; --list shows the rows" if arguments.stored is None else ""
+            raise UsageError(f"no row has all the words of {pattern!r}{hint}")
     skipped = {row.name for row in catalog.matching(rows, arguments.skip)}
-    if arguments.filters:
-        rows = catalog.matching(rows, arguments.filters)
-    elif arguments.quick:
+    chosen = catalog.matching(rows, arguments.filters or [""])
+    if not (chosen := [row for row in chosen if row.name not in skipped]):
+        raise UsageError("--skip leaves no row")
+    return chosen
+
+
+def _rows(arguments: argparse.Namespace, settings: benchmark.Settings) -> list[Row]:
+    rows = _filtered(arguments, benchmark.rows(model_rows.ROWS, settings.device))
+    if settings.backends and not arguments.filters:
+        rows = catalog.served_by(settings.backends, settings.device, rows)
+        if not rows:
+            raise UsageError(
+                f"--backend {','.join(settings.backends)} has no kernel for any row on"
+                f" {settings.device}; `kitchen list` shows its devices, and whether it is available"
+            )
+    if arguments.quick and not arguments.filters:
         rows = [row for row in rows if row.headline]
-    if not (rows := [row for row in rows if row.name not in skipped]):
-        raise UsageError("--skip leaves no row to run")
+        if not rows:
+            raise UsageError("the options leave none of the rows of --quick; name some rows")
+    if arguments.chart is not None:
+        rivals = {peer.name for row in rows for peer in chart.rivals(row.peers)}
+        if rivals <= settings.without:
+            raise UsageError("--chart needs a peer that does a row's work, such as eager")
     return rows
 
 
-def _settings(arguments: argparse.Namespace) -> benchmark.Settings:
-    if (arguments.threads or 0) > _MAX_THREADS:
-        raise UsageError(f"--threads is {arguments.threads}, but must be at most {_MAX_THREADS}")
-    base = benchmark.QUICK if arguments.quick else benchmark.Settings()
-    dtypes = options.names(arguments.dtype) or ["bf16"]
-    for name in dtypes:
+def _read(name: str) -> benchmark.Report:
+    given = f"--from is {name!r}"
+    try:
+        return stored.read(Path(name))
+    except OSError as error:
+        raise UsageError(f"{given}, which cannot be read: {error.strerror}") from None
+    except ValueError as error:
+        needed = "must hold the output of `kitchen bench --json`"
+        raise UsageError(f"{given}, but {needed}, and {error}") from None
+
+
+def _stored(arguments: argparse.Namespace) -> benchmark.Report:
+    first, *later = arguments.stored
+    report = _read(first)
+    for name in later:
+        try:
+            report = stored.joined(report, _read(name))
+        except ValueError as error:
+            raise UsageError(f"--from {name!r} cannot join {first!r}: {error}") from None
+    results = _filtered(arguments, report.results)
+    if arguments.dtype:
+        dtypes = [dtype_name(dtype) for dtype in _dtypes(arguments)]
+        if not (results := [result for result in results if result.dtype in (None, *dtypes)]):
+            raise UsageError(f"--dtype is {','.join(dtypes)}, but no chosen row was stored in it")
+    without = _without(arguments, {peer.name for peer in report.peers})
+    return dataclasses.replace(report, results=results).without(without)
+
+
+def _dtypes(arguments: argparse.Namespace) -> tuple[torch.dtype, ...]:
+    names = options.names(arguments.dtype) or ["bf16"]
+    for name in names:
         if name != "all" and options.DTYPES.get(name) not in _DTYPES.values():
             raise unknown("dtype", name, [*_DTYPES, "all"])
-    dtypes = list(_DTYPES) if "all" in dtypes else dtypes
+    names = list(_DTYPES) if "all" in names else names
+    return tuple(dict.fromkeys(options.DTYPES[name] for name in names))
 
-    without = set(base.without)
-    if wanted := options.names(arguments.peers):
-        known = {peer.name for row in benchmark.rows() for peer in row.peers}
-        for name in wanted:
-            if name not in known:
-                raise unknown("peer", name, known)
-        without = known - set(wanted)
+
+def _without(arguments: argparse.Namespace, known: set[str]) -> frozenset[str]:
+    """Return the peers that the options leave out."""
+    wanted = options.names(arguments.peers)
+    for name in wanted:
+        if name not in known:
+            raise unknown("peer", name, known)
+    without = known - set(wanted) if wanted else benchmark.QUICK.without if arguments.quick else ()
+    return frozenset({*without, *["compile"] * arguments.no_compile})
+
+
+def _settings(arguments: argparse.Namespace) -> benchmark.Settings:
+    base = benchmark.QUICK if arguments.quick else benchmark.Settings()
+    rows = benchmark.rows() if arguments.peers else []
     return dataclasses.replace(
         base,
-        dtypes=tuple(dict.fromkeys(options.DTYPES[name] for name in dtypes)),
-        device=options.present_device(arguments.device),
+        dtypes=_dtypes(arguments),
+        device=options.present_device("cpu" if arguments.device is None else arguments.device),
         backends=options.backends(arguments.backend),
         threads=arguments.threads,
-        without=frozenset(without | ({"compile"} if arguments.no_compile else set())),
+        without=_without(arguments, {peer.name for row in rows for peer in row.peers}),
         rounds=arguments.rounds or base.rounds,
         long_seconds=math.inf if arguments.rounds else base.long_seconds,
     )

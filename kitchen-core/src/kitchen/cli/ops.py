@@ -63,13 +63,18 @@ def run(arguments: argparse.Namespace) -> int:
         reasons = {plugin.name: plugin.reason for plugin in missing}
         print_json({"ops": [_as_json(op, kernels) for op in chosen], "unavailable": reasons})
         return 0
+    shown = chosen
+    if wanted and not arguments.ops:
+        shown = [op for op in chosen if _of(op, kernels)]
     out = console()
-    out.print(_limits(chosen, kernels) if arguments.limits else _overview(chosen, kernels))
+    out.print(_limits(shown, kernels) if arguments.limits else _overview(shown, kernels))
     if not arguments.limits:
         out.print("\nA cell is the kernel's guarantee, or `yes` if it gives none.", style="dim")
         if any(entry.first_use for op in chosen for entry in _of(op, kernels)):
             out.print("In brackets is the verdict of its first-use check.", style="dim")
         out.print("Under an op stand the other functions that call it.", style="dim")
+    if lacking := len(chosen) - len(shown):
+        out.print(f"Ops that have no kernel there, and are left out: {lacking}.", style="dim")
     for plugin in missing:
         fate = "unavailable on this machine" if plugin.is_offline else "left out"
         out.print(f"{plugin.name} is {fate}: {plugin.reason}", style="yellow")

@@ -89,7 +89,7 @@ class Scope:
 
         if self.device.type == "meta":
             raise ValueError("the device is 'meta', but the kit needs one that holds data")
-        if modes.parse(modes.state.mode).guarantee:
+        if modes.guarantee():
             raise ValueError(
                 "deterministic mode is on, but the kit needs the reference too: leave"
                 " `kitchen.deterministic` and unset KITCHEN_DETERMINISTIC"

@@ -7,10 +7,11 @@ An op whose samples are `package.samples.family:name` has its rows in the list `
 import importlib
 import warnings
 from collections.abc import Iterable, Sequence
+from typing import Protocol, TypeVar
 
 import torch
 
-from kitchen.dispatch import modes
+from kitchen.dispatch import modes, registry
 from kitchen.dispatch.op import Op, ops
 from kitchen.testing.benchmark import matrix_units, targets
 from kitchen.testing.benchmark.results import summary
@@ -18,6 +19,16 @@ from kitchen.testing.benchmark.sampled import sampled_rows
 from kitchen.testing.benchmark.settings import CPU
 from kitchen.testing.benchmark.startup import ImportTime
 from kitchen.testing.benchmark.workload import Row, Workload
+
+
+class Named(Protocol):
+    """A row, or its result."""
+
+    @property
+    def name(self) -> str: ...
+
+
+NamedT = TypeVar("NamedT", bound=Named)
 
 
 def _family_rows(op: Op) -> Sequence[Row]:
@@ -54,12 +65,32 @@ def rows(more: Iterable[Row] = (), device: torch.device = CPU) -> list[Row]:
     return sorted(every, key=lambda row: targets.rank(row.target))
 
 
-def matches(row: Row, pattern: str) -> bool:
+def served_by(backends: Sequence[str], device: torch.device, among: Sequence[Row]) -> list[Row]:
+    """Return the rows of the ops for which these backends, or kernels, have a kernel here.
+
+    A backward row also needs a kernel for a backward op of its family, if the family has any.
+    """
+    served = {
+        candidate.kernel.op
+        for plugin in registry.plugins()
+        for candidate in plugin.kernels_on(device.type)
+        if candidate.name in backends or candidate.backend in backends
+    }
+
+    def is_served(row: Workload) -> bool:
+        op = ops[modes.op_name(row.function)]
+        backward = {other for other in ops if other.family == op.family and not other.samples}
+        return op in served and not (row.gradients and backward and served.isdisjoint(backward))
+
+    return [row for row in among if isinstance(row, Workload) and is_served(row)]
+
+
+def matches(row: Named, pattern: str) -> bool:
     """Does the row's name contain every word of the pattern, in any case?"""
     return all(word in row.name.lower() for word in pattern.lower().split())
 
 
-def matching(among: Sequence[Row], patterns: Iterable[str]) -> list[Row]:
+def matching(among: Sequence[NamedT], patterns: Iterable[str]) -> list[NamedT]:
     """Return the rows that match any pattern. A row's whole name matches that row alone."""
     names: set[str] = set()
     for pattern in patterns:

@@ -11,6 +11,7 @@ import torch
 
 from kitchen._version import __version__
 from kitchen.dispatch import modes, registry
+from kitchen.dispatch.processor import cpu_capabilities
 from kitchen.testing.benchmark import matrix_units
 from kitchen.testing.benchmark.settings import Settings
 
@@ -43,14 +44,14 @@ def describe(settings: Settings) -> dict[str, Any]:
     module = torch.get_device_module(device)
     return {
         "system": f"{platform.system()} {platform.machine()}",
-        "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.processor(),
+        "cpu": cpu_capabilities().get("cpu_name") or platform.processor(),
         "cores": os.cpu_count(),
         "matrix_instructions": device.type == "cpu" and matrix_units.present(),
         "load": round(os.getloadavg()[0], 2) if hasattr(os, "getloadavg") else None,
         "threads": torch.get_num_threads(),
         "device": str(device),
         "device_name": module.get_device_name(device) if device.type != "cpu" else None,
-        "guarantee": str(modes.parse(modes.state.mode).guarantee),
+        "guarantee": str(modes.guarantee()),
         "versions": {
             "kitchen": __version__,
             "torch": str(torch.__version__),

@@ -11,17 +11,18 @@ from typing import Any
 
 import torch
 
+from kitchen.dispatch.processor import cpu_capabilities
 from kitchen.testing.benchmark import targets
 from kitchen.testing.benchmark.case import Case
 from kitchen.testing.benchmark.peers import EAGER, Entries, Peer
 from kitchen.testing.benchmark.timing import Run
 
-#: The names that `torch.cpu.get_capabilities` gives to the matrix instructions for each dtype.
+#: The names that `cpu_capabilities` gives to the matrix instructions for each dtype.
 _INSTRUCTIONS = {torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"), torch.float16: ("amx_fp16",)}
 
 
 def _dtypes() -> set[torch.dtype]:
-    capabilities = torch.cpu.get_capabilities()
+    capabilities = cpu_capabilities()
     return {dtype for dtype, names in _INSTRUCTIONS.items() if any(map(capabilities.get, names))}
 
 

@@ -2,12 +2,15 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from kitchen.testing.benchmark.peers import Peer
 from kitchen.testing.benchmark.targets import Status, Target
+
+#: The version of a report's JSON. `stored` reads it.
+FORMAT_VERSION = 1
 
 
 class Figure(NamedTuple):
@@ -112,10 +115,27 @@ class Report:
         """How many results have each status."""
         return Counter(result.status for result in self.results)
 
+    def without(self, peers: Container[str]) -> "Report":
+        """Return the report as if these peers had been left out of the run."""
+        results = [
+            replace(
+                result,
+                peers={name: figure for name, figure in result.peers.items() if name not in peers},
+                notes={name: note for name, note in result.notes.items() if name not in peers},
+            )
+            for result in self.results
+        ]
+        return Report(self.machine, results, [p for p in self.peers if p.name not in peers])
+
     def as_json(self) -> dict[str, Any]:
         return {
+            "format_version": FORMAT_VERSION,
             "machine": dict(self.machine),
             "results": [result.as_json() for result in self.results],
+            "peers": [
+                {"name": peer.name, "description": peer.description, "yardstick": peer.yardstick}
+                for peer in self.peers
+            ],
             "counts": dict(self.counts),
         }
 

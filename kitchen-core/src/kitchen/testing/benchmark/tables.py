@@ -23,13 +23,15 @@ class Section(NamedTuple):
     rows: list[list[str]]
 
 
-def _digits(value: float) -> str:
+def digits(value: float) -> str:
+    """Return a number with two decimals, or fewer if it is large."""
     return f"{value:.{0 if value >= 99.95 or not value else 1 if value >= 9.995 else 2}f}"
 
 
-def _amount(value: float, unit: str) -> str:
+def amount(value: float, unit: str) -> str:
+    """Return seconds or bytes, in the unit that suits their size."""
     scale, name = next((pair for pair in _UNITS[unit] if value >= pair[0]), _UNITS[unit][-1])
-    return f"{_digits(value / scale)} {name}"
+    return f"{digits(value / scale)} {name}"
 
 
 def _cell(result: Result, name: str, peer: Peer | None) -> str:
@@ -38,10 +40,10 @@ def _cell(result: Result, name: str, peer: Peer | None) -> str:
     theirs, ours = result.peers[name].value, result.kitchen.value
     mark = MISS_MARK if name in result.missed_peers else ""
     if result.unit == "bytes":
-        return mark + _amount(theirs, result.unit)
+        return mark + amount(theirs, result.unit)
     if peer is None:
-        return f"{mark}{ours / theirs:.1%} of {_amount(theirs, result.unit)}"
-    return f"{mark}{_digits(ours / theirs if peer.yardstick else theirs / ours)}x"
+        return f"{mark}{ours / theirs:.1%} of {amount(theirs, result.unit)}"
+    return f"{mark}{digits(ours / theirs if peer.yardstick else theirs / ours)}x"
 
 
 def _section(results: Sequence[Result], peers: Sequence[Peer]) -> Section:
@@ -65,9 +67,9 @@ def _section(results: Sequence[Result], peers: Sequence[Peer]) -> Section:
         [
             result.name,
             *(values[index] for values in varying.values()),
-            _amount(result.kitchen.value, result.unit) if result.kitchen else "n/a",
+            amount(result.kitchen.value, result.unit) if result.kitchen else "n/a",
             *(_cell(result, name, known.get(name)) for name in names),
-            *(["-" if result.peak is None else _amount(result.peak, "bytes")] * has_peak),
+            *(["-" if result.peak is None else amount(result.peak, "bytes")] * has_peak),
             result.status,
         ]
         for index, result in enumerate(results)
