@@ -4,6 +4,7 @@ import contextlib
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -134,6 +135,34 @@ def test_a_function_that_was_fetched_unasked_still_passes_a_call_on(ck, declined
         adaln(X.double())
     with pytest.raises(TypeError, match="got 5 positional"):
         adaln(X, 1e-6, 0)
+
+
+@pytest.mark.parametrize("name", ["rms_rope", "rms_rope_", "rms_rope_split_half"])
+@pytest.mark.parametrize("wide", ["q_scale", "k_scale"])
+def test_a_scale_of_two_axes_is_never_a_norm_across_heads(ck, monkeypatch, name, wide):
+    """Not even in a release whose eager backend lets such a scale in."""
+    eager = ck.registry.get_constraints("eager", name)
+    monkeypatch.setitem(ck.registry._constraints, ("eager", name), replace(eager, params={}))
+    arguments = {"q": X, "k": X.clone(), "freqs_cis": TABLE, "q_scale": SCALE, "k_scale": SCALE}
+    comfyui.install()
+    assert ck.registry.get_capable_backend(name, arguments) == "kitchen"
+    assert ck.registry.get_capable_backend(name, arguments | {wide: normal(5, 16)}) == "eager"
+
+
+def test_a_verdict_is_not_shared_by_equal_values_of_two_types(ck):
+    comfyui.install()
+    ck.quantize_int8_tensorwise(X, 1.0)
+    with pytest.raises(ck.NoCapableBackendError):
+        ck.quantize_int8_tensorwise(X, 1)
+
+
+def test_ever_new_shapes_keep_few_verdicts(ck):
+    comfyui.install()
+    rows = normal(600, 2)
+    for count in range(1, len(rows)):
+        ck.quantize_int8_rowwise(rows[:count])
+    entry = ck.registry.get_implementation("quantize_int8_rowwise", "kitchen").__self__
+    assert 0 < len(entry._judge._descriptions) <= 256
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, contextlib.nullcontext])

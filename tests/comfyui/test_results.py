@@ -1,6 +1,7 @@
 """What Kitchen takes over, through comfy-kitchen's functions, beside its eager backend."""
 
 import inspect
+import itertools
 
 import pytest
 import torch
@@ -81,6 +82,23 @@ def test_fewer_key_heads_a_long_table_and_a_part_of_the_channels(ck, served):
     q, k = torch.randn(1, 4, 5, 24)[..., :16], torch.randn(1, 2, 5, 16)
     table = torch.randn(1, 1, 9, 8, 2, 2)
     assert_same_bits(*served(lambda: ck.apply_rope(q, k, table)))
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_permuted_gapped_and_expanded_views_in_mixed_dtypes(ck, served, order):
+    order = (*order, 3)
+    q = torch.randn(2, 7, 5, 43).bfloat16()[:, 1::2, :, 3:].permute(order)
+    k = torch.randn(2, 1, 5, 40).half().expand(2, 3, 5, 40).permute(order)
+    table = torch.randn(2, 3, 1, 2, 2, 20).permute(*order[:3], 5, 4, 3)
+    scale = torch.randn(80)[::2]
+    ours, theirs = served(lambda: ck.apply_rope(q, k, table))
+    assert_same_bits(ours, theirs)
+    normed, theirs = served(lambda: ck.rms_rope_split_half(q, k, table, scale))
+    assert_near(normed, theirs)
+
+    # Compiled code counts on these strides, which their fake kernels promise.
+    promised = [torch.empty_like(x).stride() for x in (q, k)]
+    assert [x.stride() for x in ours] == [x.stride() for x in normed] == promised
 
 
 @pytest.mark.parametrize("name", ["adaln", "rms_adaln"])
@@ -164,13 +182,21 @@ def test_modulated_int8_products(ck, served):
     assert_near(*served(lambda: ck.int8_linear_rms_modulated(x, norm, 0.1, modulation, *rest)), 4)
 
 
-def test_fp16_linear(ck, served):
+def test_fp16_linear(ck, served, declined):
     if not hasattr(ck, "fp16_linear"):
         pytest.skip("this release lacks it")
-    # It asks its registry only for a result of this size. fp32 is ours on every CPU.
-    x, weight = torch.randn(1536, 4), torch.randn(2048, 4)
-    bias, residual, scale = torch.randn(3, 2048)
-    assert_near(*served(lambda: ck.fp16_linear(x, weight, bias, residual, scale)))
+    # It asks its registry only for a result of this size.
+    x, weight = torch.randn(1536, 4).half(), torch.randn(2048, 4).half()
+    bias, residual, scale = torch.randn(3, 2048).half()
+    declined(lambda: ck.fp16_linear(x.float(), weight.float()))
+
+    def call():
+        return ck.fp16_linear(x, weight, bias, residual, scale)
+
+    if kitchen.explain(kitchen.linear, x, weight).backend == "torch":  # On matrix instructions.
+        declined(call)
+    else:
+        assert_near(*served(call))
 
 
 # QuantizedTensor
@@ -212,6 +238,19 @@ def test_a_quantized_tensor_is_stored_as_before_and_is_no_less_accurate(ck, serv
         with_us, without = served(call)
         assert with_us.dtype == without.dtype
         assert error(with_us, exact) < 1.05 * error(without, exact) + torch.finfo(dtype).eps
+
+
+def test_a_rotated_int8_weight_as_comfyui_uses_it(ck, served):
+    options = {"per_channel": True, "convrot": True, "convrot_groupsize": 64}
+    x, weight = torch.randn(2, 5, 128), torch.randn(24, 128)
+    stored = ck.tensor.QuantizedTensor.from_float(weight, "TensorWiseINT8Layout", **options)
+    with torch.inference_mode():
+        assert_near(*served(lambda: functional.linear(x, stored)), 4)
+
+    # The layout asks the registry about a fused op with only some of that op's arguments.
+    if hasattr(stored.layout_cls, "fused_rms_modulated"):
+        fused = stored.layout_cls.fused_rms_modulated(x, stored, None, x[0, 0], 1e-6, x[0, 1])
+        assert fused is NotImplemented
 
 
 @pytest.mark.parametrize("layout", ["TensorCoreNVFP4Layout", "TensorCoreMXFP8Layout"])

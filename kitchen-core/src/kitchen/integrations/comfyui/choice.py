@@ -6,8 +6,7 @@ backend ranks above the reference, and that Kitchen would choose for the call.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +24,7 @@ ANY_DEVICE = "*"
 
 _SCALARS = frozenset((type(None), bool, int, float, str, torch.dtype))
 _NO_KERNEL = "Kitchen would choose no kernel that beats plain PyTorch"
+_MAX_DESCRIPTIONS = 256
 _new_tuple = tuple.__new__
 
 
@@ -54,16 +54,6 @@ def device_types(counterpart: Counterpart) -> set[str]:
     return found
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
-def _describe(counterpart: Counterpart, names: tuple[str, ...], *values: Any) -> _Description | str:
-    """Return our call, or why there is none. Neither depends on the backends or the mode."""
-    try:
-        call = counterpart.describe(**dict(zip(names, values, strict=True)))
-    except (TypeError, ValueError) as error:
-        return str(error)
-    return _Description(call, call.tensors + call.scalars)
-
-
 def _is_traced() -> bool:
     """A tracer or a transform must go on seeing the operators that it saw without us."""
     return bool(
@@ -74,36 +64,66 @@ def _is_traced() -> bool:
     )
 
 
-def refusal(counterpart: Counterpart, arguments: Mapping[str, Any]) -> str | None:
-    """Return why a call is comfy-kitchen's, or None if a better kernel is ready to run it."""
-    if _is_traced():
-        return "PyTorch is tracing or transforming the call"
-    values: list[Any] = []
-    for name, value in arguments.items():
-        kind = type(value)
-        if kind in _SCALARS:
-            values.append(value)
-            continue
-        if kind is not Tensor and kind is not torch.nn.Parameter:
-            return f"`{name}` is a {kind.__name__}"
-        # They refuse it for an in-place op even where no gradient is being recorded.
-        if value.requires_grad and (counterpart.op.writes or torch.is_grad_enabled()):
-            return f"`{name}` needs a gradient"
-        if value.layout is not torch.strided or value.is_nested or value.is_neg():
-            return f"`{name}` is sparse, nested or lazily negated"
-        if not (address := value.data_ptr()):
-            return f"`{name}` has no data"
-        alignment = ALIGNMENT[address % MAX_ALIGNMENT]
-        fields = (value.shape, value.stride(), value.dtype, value.device, alignment)
-        values.append(_new_tuple(TensorMeta, fields))
+class Judge:
+    """Decides the calls of one op, and remembers what depends on their metadata alone.
 
-    described = _describe(counterpart, tuple(arguments), *values)
-    if isinstance(described, str):
-        return described
-    call = described.call
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(call.device.type):
-        return "autocast may change the dtypes of comfy-kitchen's results"
-    return _kernel_refusal(described)
+    Args:
+        counterpart: The op.
+        objection: Returns why the eager backend refuses the dtype or the shape of an argument.
+    """
+
+    def __init__(
+        self, counterpart: Counterpart, objection: Callable[[Mapping[str, Any]], str | None]
+    ) -> None:
+        self._counterpart = counterpart
+        self._objection = objection
+        self._writes = bool(counterpart.op.writes)
+        self._descriptions: dict[tuple[Any, ...], _Description | str] = {}
+
+    def refusal(self, arguments: Mapping[str, Any]) -> str | None:
+        """Return why a call is comfy-kitchen's, or None if a better kernel is ready to run it."""
+        if _is_traced():
+            return "PyTorch is tracing or transforming the call"
+        values: list[Any] = []
+        kinds = tuple(map(type, arguments.values()))
+        for (name, value), kind in zip(arguments.items(), kinds, strict=True):
+            if kind in _SCALARS:
+                values.append(value)
+                continue
+            if kind is not Tensor and kind is not torch.nn.Parameter:
+                return f"`{name}` is a {kind.__name__}"
+            # They refuse it for an in-place op even where no gradient is being recorded.
+            if value.requires_grad and (self._writes or torch.is_grad_enabled()):
+                return f"`{name}` needs a gradient"
+            if value.layout is not torch.strided or value.is_nested or value.is_neg():
+                return f"`{name}` is sparse, nested or lazily negated"
+            if not (address := value.data_ptr()):
+                return f"`{name}` has no data"
+            alignment = ALIGNMENT[address % MAX_ALIGNMENT]
+            fields = (value.shape, value.stride(), value.dtype, value.device, alignment)
+            values.append(_new_tuple(TensorMeta, fields))
+
+        key = (kinds, *arguments, *values)  # 1 and 1.0 are equal, but they refuse an int scale.
+        described = self._descriptions.get(key)
+        if described is None:
+            if len(self._descriptions) >= _MAX_DESCRIPTIONS:
+                self._descriptions.clear()
+            described = self._objection(arguments) or self._describe(arguments, values)
+            self._descriptions[key] = described
+        if isinstance(described, str):
+            return described
+        is_autocast = torch._C._is_any_autocast_enabled()
+        if is_autocast and torch.is_autocast_enabled(described.call.device.type):
+            return "autocast may change the dtypes of comfy-kitchen's results"
+        return _kernel_refusal(described)
+
+    def _describe(self, arguments: Mapping[str, Any], values: list[Any]) -> _Description | str:
+        """Return our call, or why there is none. Neither depends on the backends or the mode."""
+        try:
+            call = self._counterpart.describe(**dict(zip(arguments, values, strict=True)))
+        except (TypeError, ValueError) as error:
+            return str(error)
+        return _Description(call, call.tensors + call.scalars)
 
 
 def _kernel_refusal(described: _Description) -> str | None:

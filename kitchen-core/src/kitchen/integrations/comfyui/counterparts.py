@@ -66,6 +66,7 @@ def _check_table(call: Call) -> None:
 
 
 def _check_norm_scales(call: Call) -> None:
+    """We would read a scale of two axes as a norm across the heads."""
     if any(scale.ndim != 1 for scale in filter(None, call.tensors[3:])):
         raise ValueError("comfy-kitchen's norm has a scale of one axis")
 
@@ -163,6 +164,8 @@ def _describe_linear(
 ) -> Call:
     if any(other.dtype != x.dtype for other in filter(None, (weight, bias))):
         raise TypeError("`weight` and `bias` must have the dtype of `x`")
+    if x.dtype == torch.float32:
+        raise TypeError("`x` is fp32, in which PyTorch's own product is about as fast or faster")
     if residual is not None and residual_scale is None:
         raise ValueError("`residual_scale` is None, but is needed with `residual`")
     return describe_call(linear, x, weight, bias)

@@ -75,6 +75,7 @@ class Library:
         try:
             self._registry = package.registry
             self._result = package.constraints.ValidationResult
+            self._validate = package.constraints.validate_function_call
             self._no_backend = package.NoCapableBackendError
             for name in (*_FIELDS, *_METHODS):
                 getattr(self._registry, name)
@@ -103,19 +104,32 @@ class Library:
         # `get_implementation` would refuse while the user has the eager backend disabled.
         return tuple(inspect.signature(getattr(self._registry._backends[EAGER], op)).parameters)
 
+    def objection(self, op: str, arguments: Mapping[str, Any]) -> str | None:
+        """Return why the eager backend refuses the dtype, device or shape of an argument."""
+        eager = self._registry.get_constraints(EAGER, op)
+        verdict = self._validate(dataclasses.replace(eager, call_rules=()), arguments)
+        return None if verdict.success else f"`{verdict.failed_param}`: {verdict.failure_reason}"
+
     def constraints(
         self, op: str, devices: set[str], refusal: Callable[[Mapping[str, Any]], str | None]
     ) -> object:
-        """Return those of the eager backend, narrowed to some devices and by one more rule."""
+        """Return the eager backend's rules for a whole call, with `refusal` as one more.
+
+        Its rules for each parameter take longer than a small kernel, and the registry would run
+        them on every call. So they are left to `refusal`, which remembers each `objection`.
+        """
         result = self._result
+        accepted = result.ok()
 
         def rule(arguments: Mapping[str, Any]) -> object:
             reason = refusal(arguments)
-            return result.ok() if reason is None else result.fail("__call__", reason)
+            return accepted if reason is None else result.fail("__call__", reason)
 
         eager = self._registry.get_constraints(EAGER, op)
         rules = (*eager.call_rules, rule)
-        return dataclasses.replace(eager, default_devices=frozenset(devices), call_rules=rules)
+        return dataclasses.replace(
+            eager, params={}, default_devices=frozenset(devices), call_rules=rules
+        )
 
     def next_backend(self, op: str, arguments: Mapping[str, Any]) -> str | None:
         """Return the backend that would serve a call without us."""

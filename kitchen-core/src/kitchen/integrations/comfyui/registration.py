@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import logging
-import threading
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from kitchen.dispatch import registry
+from kitchen.dispatch import forking, registry
 from kitchen.integrations.comfyui import choice
 from kitchen.integrations.comfyui.counterparts import Counterpart, counterparts
 from kitchen.integrations.comfyui.library import EAGER, NAME, Library
@@ -21,7 +21,6 @@ from kitchen.integrations.comfyui.report import Report
 _COMPILING = "torch.compile is tracing the call"
 
 _logger = logging.getLogger("kitchen.comfyui")
-_lock = threading.Lock()
 # It only grows, because another thread may be about to fetch a function that it has chosen.
 _functions = types.SimpleNamespace()
 _installed: Library | None = None
@@ -38,6 +37,7 @@ class _Entry:
         self._name = counterpart.name
         self._names = names
         self._devices = devices
+        self._judge = choice.Judge(counterpart, functools.partial(library.objection, self._name))
         # After a graph break in their code, Dynamo would compile each function that we call.
         self._untraced_refusal = torch.compiler.disable(self._refusal)
         self._untraced_run = torch.compiler.disable(self._run)
@@ -47,15 +47,17 @@ class _Entry:
 
     def _refusal(self, arguments: Mapping[str, Any]) -> str | None:
         first = arguments.get(self._names[0])
-        if isinstance(first, torch.Tensor) and not first.is_cpu:
-            if not self._devices & {first.device.type, choice.ANY_DEVICE}:
-                return f"Kitchen has no better kernel on {first.device.type}"
-            # Ours have never been timed on an accelerator, so they only ever replace eager code.
-            if not self._library.is_preferred:
-                backend = self._library.next_backend(self._name, arguments)
-                if backend not in (EAGER, None):
-                    return f"comfy-kitchen's backend {backend!r} has a native kernel for the call"
-        return choice.refusal(self._counterpart, arguments)
+        if not isinstance(first, torch.Tensor):
+            return f"`{self._names[0]}` is not a tensor"
+        device = "cpu" if first.is_cpu else first.device.type
+        if device not in self._devices and choice.ANY_DEVICE not in self._devices:
+            return f"Kitchen has no better kernel on {device}"
+        # Ours have never been timed on an accelerator, so there they only replace eager code.
+        if device != "cpu" and not self._library.is_preferred:
+            backend = self._library.next_backend(self._name, arguments)
+            if backend not in (EAGER, None):
+                return f"comfy-kitchen's backend {backend!r} has a native kernel for the call"
+        return self._judge.refusal(arguments)
 
     def run(self, /, *positional: Any, **arguments: Any) -> Any:
         if positional:
@@ -105,34 +107,36 @@ def install() -> Report:
         RuntimeError: It is a release that Kitchen cannot work with. Nothing has been changed.
     """
     global _installed
-    with _lock:
-        library = Library()
-        warnings, constraints = list(library.warnings), {}
-        taken: dict[str, list[str]] = {}
-        offered = {c: devices for c in counterparts() if (devices := choice.device_types(c))}
-        for counterpart, devices in offered.items():
-            name = counterpart.name
-            if (theirs := library.parameters(name)) is None:
-                continue
-            if not _signatures_agree(counterpart, theirs):
-                warnings.append(f"{name} is left alone: it now takes ({', '.join(theirs)}).")
-                continue
-            entry = _Entry(library, counterpart, theirs, devices)
-            setattr(_functions, name, entry.run)
-            constraints[name] = library.constraints(name, devices, entry.refusal)
-            for device in devices:
-                taken.setdefault(device, []).append(name)
+    library = Library()
+    warnings, constraints = list(library.warnings), {}
+    functions: dict[str, object] = {}
+    taken: dict[str, list[str]] = {}
+    offered = {c: devices for c in counterparts() if (devices := choice.device_types(c))}
+    for counterpart, devices in offered.items():
+        name = counterpart.name
+        if (theirs := library.parameters(name)) is None:
+            continue
+        if not _signatures_agree(counterpart, theirs):
+            warnings.append(f"{name} is left alone: it now takes ({', '.join(theirs)}).")
+            continue
+        entry = _Entry(library, counterpart, theirs, devices)
+        functions[name] = entry.run
+        constraints[name] = library.constraints(name, devices, entry.refusal)
+        for device in devices:
+            taken.setdefault(device, []).append(name)
 
+    with forking.lock:
+        vars(_functions).update(functions)
         if constraints:
             library.add(_functions, constraints)
         else:
             library.remove()
         _installed = library
-        if not offered:
-            warnings.append(_without_backends())
-        if library.is_disabled:
-            warnings.append(f"It is disabled until comfy_kitchen.enable_backend({NAME!r}).")
 
+    if not offered:
+        warnings.append(_without_backends())
+    if library.is_disabled:
+        warnings.append(f"It is disabled until comfy_kitchen.enable_backend({NAME!r}).")
     ops = {device: tuple(sorted(names)) for device, names in sorted(taken.items())}
     report = Report(library.version, ops, tuple(warnings))
     _logger.log(logging.WARNING if warnings else logging.INFO, "%s", report)
@@ -142,7 +146,7 @@ def install() -> Report:
 def uninstall() -> None:
     """Take Kitchen out of comfy-kitchen's registry. If it is not there, this does nothing."""
     global _installed
-    with _lock:
+    with forking.lock:
         if _installed is not None:
             _installed.remove()
             _installed = None
