@@ -73,11 +73,6 @@ def gathered(x: Tensor, group: Group) -> Tensor:
     return torch.ops.kitchen.ranks_gather(x.detach(), resolved(group).group_name)
 
 
-def exchanged(x: Tensor, group: Group) -> Tensor:
-    """Return entry `rank` of each rank's `x`, stacked."""
-    return torch.ops.kitchen.ranks_exchange(x.detach(), resolved(group).group_name)
-
-
 def _group(name: str) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type, attr-defined]
 
@@ -181,12 +176,6 @@ def _ranks_gather(x: Tensor, name: str) -> Tensor:
     return _gather(x, _agreed("a gather", x, name))
 
 
-@torch.library.custom_op("kitchen::ranks_exchange", mutates_args=())
-def _ranks_exchange(x: Tensor, name: str) -> Tensor:
-    return torch.stack(_exchange(x, _agreed("an exchange", x, name)))
-
-
 _ranks_sum.register_fake(lambda x, name, dtype: x.new_empty(x.shape, dtype=dtype))
 _ranks_scattered_sum.register_fake(lambda x, name: x.new_empty(x.shape[1:]))
 _ranks_gather.register_fake(lambda x, name: x.new_empty(_group(name).size(), *x.shape))
-_ranks_exchange.register_fake(lambda x, name: x.new_empty(x.shape))
