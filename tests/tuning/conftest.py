@@ -69,10 +69,11 @@ class Contest:
 
             return launch
 
+        devices = options.pop("devices", ("cpu",))
         kernel = Kernel(op, prepare=options.pop("prepare", prepare), **options)
         backend = Backend(
             name,
-            devices=("cpu",),
+            devices=devices,
             priority=900 - len(self.names),
             kernels=lambda: [kernel],
             fingerprint=lambda device: fingerprint() if callable(fingerprint) else fingerprint,

@@ -65,6 +65,23 @@ def test_a_machine_that_slows_down_makes_no_winner(contest, silu_calls):
     assert result_of(silu_calls((4, 8))).winner == "usual"
 
 
+@pytest.mark.parametrize(
+    ("seconds", "lag", "layout", "is_run"),
+    [(1, 5, "same", False), (0.1, 5, "same", True), (1, 2, "same", True), (1, 5, "other", True)],
+)
+def test_a_kernel_far_behind_is_spared_only_a_long_call(contest, seconds, lag, layout, is_run):
+    contest.add("usual", lambda x: seconds if len(x) == 64 else 1e-3)
+    contest.add("slow", lag * 1e-3)
+    with kitchen.trace() as calls:
+        for _ in range(100):
+            kitchen.silu(torch.ones(4, 8))
+        kitchen.silu(torch.ones(64, 8) if layout == "same" else torch.ones(8, 64).T)
+    _, long = kitchen.tune(calls, store=False).results
+    assert ("slow" in long.seconds) == is_run
+    assert any(note.startswith("slow was left out") for note in long.notes) != is_run
+    assert long.seconds["usual"] == seconds
+
+
 def test_unsteady_times_are_reported(contest, silu_calls):
     contest.add("usual", contest.in_turn(2e-3, 2e-3, 9e-3))
     assert "were unsteady" in str(kitchen.tune(silu_calls((4, 8)), store=False))
@@ -178,6 +195,16 @@ def test_the_reference_is_left_out_where_its_scores_would_fill_the_memory(contes
 
     assert "reference" in entered(512)
     assert "reference" not in entered(32768)
+
+
+@pytest.mark.parametrize(("device", "is_entered"), [("cpu", True), ("xpu:0", False)])
+def test_the_reference_is_left_out_where_it_would_wait_for_a_device(contest, device, is_entered):
+    contest.add("usual", 4e-3, op=ops.attention_varlen, devices=("cpu", "xpu"))
+    q = TensorMeta.contiguous((6, 2, 16), torch.float32, device)
+    offsets = TensorMeta.contiguous((3,), torch.int32, device)
+    call = describe_call(kitchen.attention_varlen, q, q, q, offsets, offsets)
+    (heat,) = entrants.heats([Counted(call, 1)])
+    assert ("reference" in [kernel.name for kernel in heat.kernels]) == is_entered
 
 
 def test_tuning_leaves_the_random_state_alone(contest, silu_calls):

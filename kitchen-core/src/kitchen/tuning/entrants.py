@@ -12,6 +12,7 @@ from kitchen.dispatch.kernel import Candidate
 from kitchen.dispatch.selection import Route
 from kitchen.tuning.nearness import Place, place_of
 from kitchen.tuning.traces import Counted
+from kitchen.tuning.values import INDEX_DTYPES
 
 # A formula holds several fp32 temporaries of this size, and a system short of memory kills.
 _MOST_FORMULA_ELEMENTS = 2**27
@@ -57,11 +58,21 @@ def _heat(call: Call, times: int, kernels: list[Candidate]) -> Heat:
     entered, notes = kernels[:1], []
     for kernel in kernels[1:]:
         # Such a priority marks the reference, and what is compiled from it.
-        if kernel.priority < BELOW_TORCH and _formula_elements(call) > _MOST_FORMULA_ELEMENTS:
-            notes.append(f"{kernel.name} was left out: the plain formula needs too much memory")
+        if kernel.priority < BELOW_TORCH and (reason := _against_the_formula(call)):
+            notes.append(f"{kernel.name} was left out: the plain formula {reason}")
         else:
             entered.append(kernel)
     return Heat(call, times, entered, notes)
+
+
+def _against_the_formula(call: Call) -> str | None:
+    if _formula_elements(call) > _MOST_FORMULA_ELEMENTS:
+        return "needs too much memory"
+    # It might win here, and then fail where the default does not: in the capture of a graph.
+    has_indices = any(meta and meta.dtype in INDEX_DTYPES for meta in call.tensors)
+    if has_indices and call.device.type != "cpu":
+        return "may read indices on the host"
+    return None
 
 
 def _formula_elements(call: Call) -> int:

@@ -205,7 +205,7 @@ def _measure(
     try:
         with progress("tune", len(contested)) as advance:
             for heat in contested:
-                results.append(race(heat, pool))
+                results.append(race(heat, pool, results))
                 advance(heat.call.op.name)
     except KeyboardInterrupt:
         if results and keep():

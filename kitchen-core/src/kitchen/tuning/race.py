@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
 from kitchen.dispatch import plan
 from kitchen.dispatch.kernel import DeclinedError
-from kitchen.testing.benchmark.timing import Run, interleave, wall_clock
+from kitchen.testing.benchmark.timing import Recorder, Run, interleave, wall_clock
 from kitchen.tuning import agreement
 from kitchen.tuning.entrants import Heat
 from kitchen.tuning.inputs import Inputs, Pool
+from kitchen.tuning.nearness import place_of
 from kitchen.tuning.report import Result
 from kitchen.tuning.values import UnknownDataError
 
@@ -28,6 +30,9 @@ _FINAL_ROUNDS = 9
 _STEADY = 1.5
 # Long calls even out their own noise.
 _LONG_SECONDS, _LONG_ROUNDS = 0.2, 3
+# A kernel that has always been this many times as slow is not run where it would take this long.
+# One bf16 product of PyTorch's can take a minute, and Ctrl-C cannot end it.
+_HOPELESS_LAG, _HOPELESS_SECONDS = 3.0, 1.0
 
 
 def is_clear(default: Sequence[float], challenger: Sequence[float]) -> bool:
@@ -39,13 +44,26 @@ def is_clear(default: Sequence[float], challenger: Sequence[float]) -> bool:
     return margins and slow - fast >= _LEAST_SECONDS and won >= _SHARE * len(default)
 
 
+def _lags(heat: Heat, earlier: Sequence[Result]) -> dict[str, float]:
+    """Return each kernel's best time over the default's, in calls that differ only in size."""
+    call, default = heat.call, heat.kernels[0].name
+    form, lags = place_of(call).form, dict[str, float]()
+    for result in earlier:
+        other = result.call
+        is_alike = other.op is call.op and other.device == call.device
+        if is_alike and result.default == default and place_of(other).form == form:
+            for name, seconds in result.seconds.items():
+                lags[name] = min(seconds / result.seconds[default], lags.get(name, math.inf))
+    return lags
+
+
 class _StopError(Exception):
     """The call cannot be measured."""
 
 
 class _Race:
-    def __init__(self, heat: Heat, pool: Pool) -> None:
-        self._heat, self._pool, self._call = heat, pool, heat.call
+    def __init__(self, heat: Heat, pool: Pool, lags: Mapping[str, float]) -> None:
+        self._heat, self._pool, self._call, self._lags = heat, pool, heat.call, lags
         self._runners: dict[str, plan.Runner] = {}
         self.default = self.winner = heat.kernels[0].name
         self.seconds: dict[str, float] = {}
@@ -54,8 +72,6 @@ class _Race:
 
     def run(self) -> None:
         inputs, names = self._enter([kernel.name for kernel in self._heat.kernels], full=True)
-        if len(names) < 2:
-            return
         trial = self._time(inputs, names, rounds=_TRIAL_ROUNDS, patience=_TRIAL_SECONDS)
         self.seconds = {name: min(samples) for name, samples in trial.items()}
         pace = self.seconds[self.default]
@@ -83,13 +99,18 @@ class _Race:
             inputs = Inputs(self._call, self._pool, full=full)
         except UnknownDataError as error:
             raise _StopError(str(error)) from None
-        due = self._attempt(self.default, inputs)
+        first = Recorder(lambda: self._attempt(self.default, inputs), wall_clock(self._call.device))
+        due: Any = first()
         if due is None:
             raise _StopError("the default did not run")
         if agreement.has_nan(due):
             raise _StopError("the tuner's data gives NaN, so the results cannot be compared")
         entered = [self.default]
         for name in names[1:]:
+            lag = self._lags.get(name, 0.0)
+            if lag >= _HOPELESS_LAG and lag * first.samples[0] > _HOPELESS_SECONDS:
+                self.notes.append(f"{name} was left out: it was {lag:.0f}x as slow at other sizes")
+                continue
             if (found := self._attempt(name, inputs)) is None:
                 continue
             if fault := agreement.fault(self._call, found, due):
@@ -136,9 +157,9 @@ class _Race:
             self._fail(f"{who} raised {type(error).__name__}: {text}")
 
 
-def race(heat: Heat, pool: Pool) -> Result:
+def race(heat: Heat, pool: Pool, earlier: Sequence[Result]) -> Result:
     """Measure a call that has at least two kernels."""
-    running = _Race(heat, pool)
+    running = _Race(heat, pool, _lags(heat, earlier))
     try:
         with torch.no_grad():
             running.run()

@@ -16,6 +16,8 @@ from torch import Tensor
 from kitchen.dispatch.call import Call
 from kitchen.dispatch.meta import TensorMeta
 
+INDEX_DTYPES = (torch.int32, torch.int64)
+
 # Random numbers repeat after this many. It is prime, so that no two rows are equal.
 _PERIOD = 262_139
 _SPARSE_SHARE = 8
@@ -60,11 +62,10 @@ class Values:
 
     def exact(self, name: str, meta: TensorMeta) -> Tensor | None:
         """Return a tensor whose data has a meaning, or None if noise will do."""
-        is_index = meta.dtype in (torch.int32, torch.int64)
         is_ours = getattr(self._call.op.reference, "__module__", "").startswith("kitchen.ops.")
         if is_ours and (values := self._known(name, meta)) is not None:
             return values.to(meta.dtype).expand(meta.shape)
-        if is_index:
+        if meta.dtype in INDEX_DTYPES:
             raise UnknownDataError(f"the tuner does not know which values `{name}` may have")
         return None
 
