@@ -20,10 +20,14 @@ from kitchen.integrations.patching.recogniser import (
 
 _HANDLE = "_kitchen_forward"
 # accelerate puts its wrapper in `forward`, and keeps what the wrapper calls in `_old_forward`.
-_SLOTS = ("_old_forward", "forward")
+# diffusers does likewise, but keeps that in the first record of a registry.
+_REGISTRY = "_diffusers_hook"
 
-#: What we and accelerate add to an instance. None of it says what the module computes.
-INSTANCE_ATTRIBUTES = (_HANDLE, *_SLOTS, "_hf_hook")
+#: What we, accelerate and diffusers add to an instance. None of it says what the module computes.
+INSTANCE_ATTRIBUTES = (_HANDLE, "forward", "_old_forward", "_hf_hook", _REGISTRY)
+
+#: The attributes of some object, and the name of one.
+_Slot = tuple[dict[str, Any], str]
 
 
 class Recipe:
@@ -118,20 +122,39 @@ def _stock(module: Any) -> MethodType:
     return MethodType(type(module).forward, module)
 
 
-def free_slot(module: nn.Module) -> str:
-    """Return the attribute that holds the module's own `forward`. Raise if someone replaced it."""
+def _inner_slots(module: nn.Module) -> list[_Slot]:
+    """Return where the wrappers that we know keep what they call."""
     own = vars(module)
-    slot = "_old_forward" if "_old_forward" in own else "forward"
-    if slot in own and not isinstance(own[slot], Forward) and own[slot] != _stock(module):
-        if "_kernel_repo" in own:
-            raise UnconfirmedError("it runs a hub kernel: load the model with `use_kernels=False`")
-        raise UnconfirmedError("something else has replaced its forward")
-    return slot
+    slots = [(own, "_old_forward")] if "_old_forward" in own else []
+    for record in getattr(own.get(_REGISTRY), "_fn_refs", ())[:1]:
+        kept = vars(record)
+        slots.append((kept, "original_forward" if kept.get("original_forward") else "forward"))
+    return [(holder, name) for holder, name in slots if name in holder]
+
+
+def free_slot(module: nn.Module) -> _Slot:
+    """Return the attribute that holds the module's own `forward`. Raise if someone replaced it."""
+    own, stock = vars(module), _stock(module)
+    for holder, name in _inner_slots(module) or [(own, "forward")]:
+        if isinstance(holder.get(name), Forward) or holder.get(name, stock) == stock:
+            return holder, name
+    if "_kernel_repo" in own:
+        raise UnconfirmedError("it runs a hub kernel: load the model with `use_kernels=False`")
+    raise UnconfirmedError("something else has replaced its forward")
+
+
+def has_hooks(module: Any) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
 
 
 def install(module: nn.Module, recipe: Recipe) -> None:
-    own = vars(module)
-    own[free_slot(module)] = own[_HANDLE] = Forward(module, recipe)
+    own, (holder, name) = vars(module), free_slot(module)
+    holder[name] = own[_HANDLE] = Forward(module, recipe)
     own.update(recipe.attributes)
 
 
@@ -149,8 +172,9 @@ def remove(module: nn.Module) -> None:
             own[name].undo(own, name)
     if own.get("forward") is forward:
         del own["forward"]
-    if own.get("_old_forward") is forward:
-        own["_old_forward"] = _stock(module)
+    for holder, name in _inner_slots(module):
+        if holder[name] is forward:
+            holder[name] = _stock(module)
     # A wrapper that we cannot see into may still call it. A shallow copy's is not ours to change.
     if forward.module() is module:
         forward.recipe = Recipe(type(module), (), None)

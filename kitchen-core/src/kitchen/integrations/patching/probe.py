@@ -32,14 +32,14 @@ _SMOOTH = frozenset(
     add sub rsub mul div neg pow reciprocal sqrt rsqrt mean sum var var_mean linalg_vector_norm
     exp erf tanh sigmoid silu gelu native_layer_norm _fused_rms_norm
     _to_copy _unsafe_view clone copy cat stack repeat repeat_interleave flip roll
-    empty empty_like zeros zeros_like ones ones_like scalar_tensor
+    empty empty_like zeros zeros_like ones ones_like scalar_tensor promote_types
     """.split()  # noqa: SIM905
 )
 # These run, but only a replacement that lists them in its `operators` can be confirmed.
 _ACCOUNTABLE = frozenset(
-    {"clamp", "clamp_min", "clamp_max", "mm", "addmm", "bmm", "mv", "_softmax", "cos", "sin"}
+    "clamp clamp_min clamp_max mm addmm bmm mv _softmax max logsumexp cos sin".split()  # noqa: SIM905
 )
-_SIZES = frozenset({"shape", "size", "numel", "len"})
+SIZES = frozenset({"shape", "size", "numel", "len"})
 
 # In units of the coarsest dtype's epsilon. The exact and the tanh GELU are 1000 apart in fp32.
 _SINGLE_TOLERANCE = 64
@@ -201,7 +201,7 @@ def check_no_size_branches(function: Function, owner: type | None = None) -> Non
                 ]
     for code in codes:
         jumps = any("JUMP" in step.opname for step in dis.get_instructions(code))
-        if jumps and _SIZES.intersection(code.co_names):
+        if jumps and SIZES.intersection(code.co_names):
             raise UnconfirmedError("it may take another path for inputs of another size")
 
 

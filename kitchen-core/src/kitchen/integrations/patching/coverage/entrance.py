@@ -20,7 +20,7 @@ from torch.compiler import is_compiling
 from torch.nn.modules.dropout import _DropoutNd
 from torch.utils.weak import WeakIdKeyDictionary
 
-from kitchen.dispatch import modes
+from kitchen.dispatch import forking, modes
 from kitchen.dispatch.kernel import Guarantee
 from kitchen.integrations.patching.coverage.watch import Watch, refusal
 from kitchen.integrations.patching.mode import is_deterministic
@@ -38,18 +38,17 @@ class _Eager:
     """Turns `torch.compile` off until the last thread leaves, since the stance is the process's."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._threads = 0
         self._stance = contextlib.ExitStack()
 
     def __enter__(self) -> None:
-        with self._lock:
+        with forking.lock:
             if not self._threads:
                 self._stance.enter_context(torch.compiler.set_stance("force_eager"))
             self._threads += 1
 
     def __exit__(self, *exception: object) -> None:
-        with self._lock:
+        with forking.lock:
             self._threads -= 1
             if not self._threads:
                 self._stance.close()
@@ -113,7 +112,7 @@ class Entrance(Replacement):
 
 
 def _watched(function: Function, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    guarantee = modes.parse(modes.state.mode).guarantee
+    guarantee = modes.guarantee()
     watch = Watch(model, guarantee is Guarantee.PORTABLE)
     # Dynamo would give up for good on a compiled layer that it met under a dispatch mode.
     with _eager, watch:

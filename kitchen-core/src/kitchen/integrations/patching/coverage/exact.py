@@ -40,6 +40,10 @@ def objection(
     if name == "index_put":
         sums = len(args) > 3 and args[3] and not _one_for_each_row(args[0], args[1])
         return "`index_put` that accumulates" if sums else None
+    if name == "scatter" and not isinstance(args[3], Tensor) and "reduce" not in kwargs:
+        return None  # Each place gets the same number, however often it comes.
+    if name == "sort" and kwargs.get("stable"):
+        return None
     if operator.namespace != "aten" or name not in _SAME_EVERYWHERE:
         return f"`{name}`"
     if name in ("add", "sub", "rsub") and kwargs.get("alpha", [*args, 1][2]) != 1:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from kitchen.dispatch.modes import state
+from kitchen.integrations.patching import composed
 from kitchen.integrations.patching.mode import (
     KERNEL_DTYPES,
     is_deterministic,
@@ -24,11 +25,12 @@ from kitchen.integrations.patching.mode import (
 from kitchen.integrations.patching.overlay import globals_read, names_used, overlaid
 from kitchen.integrations.patching.probe import Probe, Trial
 from kitchen.integrations.patching.recogniser import Function, Replacement, Site, UnconfirmedError
-from kitchen.integrations.patching.stand_in import Random, stand_in
+from kitchen.integrations.patching.recognisers.linear import PLAIN_WEIGHTS
+from kitchen.integrations.patching.stand_in import Random, own_tensors, stand_in
 from kitchen.integrations.patching.verdicts import remembered
 from kitchen.integrations.patching.visibility import Visibility, annotation
 from kitchen.ops.attention.functions import attention, attention_op, attention_varlen
-from kitchen.ops.precision import is_autocasting, lowered
+from kitchen.ops.precision import is_autocasting, lowered, widen
 
 #: The values of `attn_implementation` whose meaning, masks included, we know.
 IMPLEMENTATIONS = ("sdpa", "eager")
@@ -36,6 +38,8 @@ IMPLEMENTATIONS = ("sdpa", "eager")
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 _EAGER = "eager_attention_forward"
 _OPS = ("attention",)
+# The parameter that holds a sink for each head, and the option under which it is handed on.
+_SINKS, _SINKS_OPTION = "sinks", "s_aux"
 # A model hands all its keyword arguments down. Neither implementation computes with these.
 _IGNORED = frozenset(
     """
@@ -50,13 +54,14 @@ _KNOWN = _IGNORED | {"dropout", "scaling", "softcap", "is_causal"}
 
 @dataclass(frozen=True)
 class Attention(Replacement):
-    """`capped` says whether the model's eager function applies a `softcap`."""
+    """These say whether the model's eager function applies a `softcap`, and the module's sinks."""
 
     capped: bool
+    sinks: bool
 
     @property
     def description(self) -> str:
-        return "attention"
+        return "attention, with sinks" if self.sinks else "attention"
 
     @property
     def ops(self) -> tuple[str, ...]:
@@ -64,16 +69,16 @@ class Attention(Replacement):
 
     def build(self, stock: Function) -> Function:
         names = globals_read(stock)
-        interface = _Interface(names[_INTERFACE], names[_EAGER], self.capped)
+        interface = _Interface(names[_INTERFACE], names[_EAGER], self.capped, self.sinks)
         return overlaid(stock, {_INTERFACE: interface})
 
 
 class _Interface:
-    def __init__(self, stock: Any, eager: Function, capped: bool) -> None:
+    def __init__(self, stock: Any, eager: Function, capped: bool, sinks: bool) -> None:
         self.stock, self.eager = stock, eager
         self.functions = {
-            "sdpa": _function(stock, "sdpa", eager, True),
-            "eager": _function(stock, "eager", eager, capped),
+            "sdpa": _function(stock, "sdpa", eager, True, False),
+            "eager": _function(stock, "eager", eager, capped, sinks),
         }
 
     def get_interface(self, implementation: str, default: Function) -> Function:
@@ -89,7 +94,9 @@ class _Interface:
         return attend
 
 
-def _function(interface: Any, implementation: str, default: Function, capped: bool) -> Function:
+def _function(
+    interface: Any, implementation: str, default: Function, capped: bool, has_sinks: bool
+) -> Function:
     """Return what stands for one implementation. It leaves what it cannot serve to that."""
     eager, call = implementation == "eager", attention_op.call
 
@@ -99,7 +106,8 @@ def _function(interface: Any, implementation: str, default: Function, capped: bo
         mask = attention_mask
         if isinstance(mask, Tensor):
             mask = annotation(mask) or mask
-        reason = _obstacle(module, query, key, mask, options, eager)
+        sinks = getattr(module, _SINKS) if has_sinks else None
+        reason = _obstacle(module, query, key, mask, options, eager, sinks)
         if reason or not (state.mode or is_served(_OPS, query.device)):
             refuse_if_deterministic(module, reason or "")
             stock = interface.get_interface(implementation, default)
@@ -111,7 +119,7 @@ def _function(interface: Any, implementation: str, default: Function, capped: bo
             keys, padding, window, spare, offsets = mask
             mask, causal = None, True
             if offsets is not None:
-                return _packed(query, key, value, offsets, scale, window, softcap), None
+                return _packed(query, key, value, offsets, scale, window, softcap, sinks), None
         else:
             # Without a mask SDPA aligns the queries with the first keys, and eager sees all keys.
             causal = mask is None and not eager and query.shape[2] > 1 and _causal(module, options)
@@ -124,11 +132,22 @@ def _function(interface: Any, implementation: str, default: Function, capped: bo
             padding = padding.to(key.device)
         if is_autocasting():
             query, key, value = lowered(query, key, value)
-        lse = torch.is_grad_enabled()
-        out, _ = call(query, key, value, padding, mask, causal, scale, window, softcap, None, lse)
+        wide = None if sinks is None else torch.float32
+        wanted = sinks is not None or torch.is_grad_enabled()
+        out, lse = call(
+            query, key, value, padding, mask, causal, scale, window, softcap, wide, wanted
+        )
+        if sinks is not None:
+            out = _drained(out, lse, sinks[:, None]).to(value.dtype)
         return out.transpose(1, 2).contiguous(), None
 
     return attend
+
+
+def _drained(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """A sink is one more score in the softmax, which has no value. The keys keep the rest."""
+    share = composed.sigmoid(lse - composed.spread(widen(sinks), lse.shape))
+    return out * composed.spread(share.unsqueeze(-1), out.shape)
 
 
 def _causal(module: nn.Module, options: dict[str, Any]) -> bool:
@@ -137,14 +156,24 @@ def _causal(module: nn.Module, options: dict[str, Any]) -> bool:
 
 
 def _obstacle(
-    module: Any, query: Tensor, key: Tensor, mask: Any, options: dict[str, Any], eager: bool
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    mask: Any,
+    options: dict[str, Any],
+    eager: bool,
+    sinks: Tensor | None,
 ) -> str | None:
     """Say why Kitchen's op cannot serve a call."""
     if options.get("dropout"):
         return f"its attention dropout is {options['dropout']} in training, but must be 0"
     for name in options:
         if name not in _KNOWN and options[name] is not None:
+            if name == _SINKS_OPTION and options[name] is sinks:
+                continue
             return f"its attention takes `{name}`, which Kitchen's does not"
+    if sinks is not None and (type(sinks) not in PLAIN_WEIGHTS or len(sinks) != query.shape[1]):
+        return "its sinks are sharded"
     if query.dtype not in KERNEL_DTYPES or query.ndim != 4:
         return f"its queries are {query.dtype} with {query.ndim} axes"
     if type(mask) is Visibility:
@@ -174,12 +203,19 @@ def _packed(
     scale: float | None,
     window: int | None,
     softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     q, k, v = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
     offsets = offsets.to(q.device)
-    out = attention_varlen(
-        q, k, v, offsets, offsets, causal=True, scale=scale, window=window, softcap=softcap
-    )
+    options: Any = {"causal": True, "scale": scale, "window": window, "softcap": softcap}
+    if sinks is None:
+        out = attention_varlen(q, k, v, offsets, offsets, **options)
+    else:
+        q, k, v = lowered(q, k, v)
+        out, lse = attention_varlen(
+            q, k, v, offsets, offsets, out_dtype=torch.float32, return_lse=True, **options
+        )
+        out = _drained(out, lse, sinks).to(v.dtype)
     return out.unflatten(0, (query.shape[0], query.shape[2])).contiguous()
 
 
@@ -208,18 +244,25 @@ def _eager_function(forward: Function) -> Function:
 class _Formula(Replacement):
     """Kitchen's op with the arguments of a trial."""
 
+    sinks: bool
+
     @property
     def description(self) -> str:
         return ""
 
     @property
     def operators(self) -> frozenset[str]:
-        return frozenset({"bmm", "_softmax"})
+        return frozenset({"bmm", "_softmax", *(("max", "logsumexp") if self.sinks else ())})
 
     def build(self, stock: Function) -> Function:
         def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Any) -> Any:
             scale, softcap = options.get("scaling"), options.get("softcap")
-            return attention(q, k, v, attn_mask=mask, scale=scale, softcap=softcap).transpose(1, 2)
+            out, lse = attention(
+                q, k, v, attn_mask=mask, scale=scale, softcap=softcap, return_lse=True
+            )
+            if self.sinks:
+                out = _drained(out, lse, getattr(module, _SINKS)[:, None])
+            return out.transpose(1, 2)
 
         return attend
 
@@ -228,23 +271,25 @@ class _Formula(Replacement):
 def _confirm(eager: Function, module: nn.Module) -> Attention:
     """The model's eager function says what its attention means."""
     capped = "softcap" in inspect.signature(eager).parameters
+    sinks = _SINKS in names_used(eager) and _SINKS in own_tensors(module)
 
     def stock(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Any) -> Any:
         return eager(module, q, k, v, mask, dropout=0.0, **options)[0]
 
     try:
-        Probe(stock, _trials(module, capped)).choose([_Formula()], "attention")
+        Probe(stock, _trials(module, capped, sinks)).choose([_Formula(sinks)], "attention")
     except UnconfirmedError as error:
         raise UnconfirmedError(f"{_EAGER}: {error}") from error
-    return Attention(capped)
+    return Attention(capped, sinks)
 
 
-def _trials(module: nn.Module, capped: bool) -> Iterator[Trial]:
+def _trials(module: nn.Module, capped: bool, sinks: bool) -> Iterator[Trial]:
     random = Random()
     groups, width = getattr(module, "num_key_value_groups", 1), getattr(module, "head_dim", 8)
+    heads = len(getattr(module, _SINKS)) // groups if sinks else 2
 
     def make(label: str, masked: bool = True, training: bool = False, **options: float) -> Trial:
-        q, (k, v) = random((2, 2 * groups, 3, width)), random((2, 2, 2, 5, width))
+        q, (k, v) = random((2, heads * groups, 3, width)), random((2, 2, heads, 5, width))
         mask = random((2, 1, 3, 5)) if masked else None
         copy = stand_in(module, random, training=training)
         return Trial(label, (copy, q, k, v, mask, options), not options, gradients=(q, k, v))

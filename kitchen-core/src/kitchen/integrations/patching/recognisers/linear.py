@@ -15,6 +15,7 @@ from kitchen.integrations.patching.mode import (
     is_deterministic,
     refuse_if_deterministic,
 )
+from kitchen.integrations.patching.overlay import names_used
 from kitchen.integrations.patching.probe import Probe, Trial, check_forward, value_trials
 from kitchen.integrations.patching.recogniser import Function, Replacement, Site, UnconfirmedError
 from kitchen.integrations.patching.stand_in import Random, own_tensors, stand_in
@@ -110,6 +111,7 @@ def _resembles(module: nn.Module) -> bool:
     if (
         module._modules
         or isinstance(module, nn.Embedding)
+        or "topk" in names_used(type(module).forward)  # The router of a mixture of experts.
         or tensors.keys() - {"bias"} != {"weight"}
     ):
         return False

@@ -1,0 +1,178 @@
+"""Catches the PyTorch functions that a `forward` calls inline, and runs portable ones instead.
+
+A form of call that is not known here runs as it is, so `coverage` finds it and refuses the model.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+
+from kitchen.dispatch.autograd import will_differentiate
+from kitchen.integrations.patching import composed
+from kitchen.integrations.patching.mode import KERNEL_DTYPES
+from kitchen.integrations.patching.recognisers.linear import PLAIN_WEIGHTS
+from kitchen.ops.activation import gelu, silu
+from kitchen.ops.product import linear
+
+#: It gets PyTorch's function and the call's arguments. With None it leaves the call to that.
+_Substitute = Callable[..., Any]
+
+
+class Substitution(TorchFunctionMode):
+    """Replaces what works element by element.
+
+    `tokens` are the sizes of the axes that count tokens. Given those, it also replaces what works
+    along a token's own row. A sum across tokens has no order that padding would not change.
+    """
+
+    def __init__(self, tokens: tuple[int, ...] | None = None) -> None:
+        super().__init__()
+        self.tokens = tokens
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        substitute = _ELEMENTWISE.get(func)
+        along_rows = _ALONG_ROWS.get(func) if self.tokens is not None else None
+        if (substitute or along_rows) and args and _is_plain(args[0]) and "out" not in kwargs:
+            if along_rows and self._has_rows(args[0]):
+                substitute = along_rows
+            result = substitute(func, *args, **kwargs) if substitute else None
+            if result is not None:
+                return result
+        return func(*args, **kwargs)
+
+    def _has_rows(self, x: Tensor) -> bool:
+        for tokens in (self.tokens or (), (math.prod(self.tokens or ()),)):
+            if x.ndim > len(tokens) > 0 and x.shape[: len(tokens)] == tokens:
+                return True
+        return False
+
+
+def suspended() -> contextlib.AbstractContextManager[Any]:
+    """Leave the `Substitution` of an outer module for a while. It slows every call down."""
+    if not is_compiling() and isinstance(_get_current_function_mode(), Substitution):
+        return _pop_mode_temporarily()
+    return contextlib.nullcontext()
+
+
+def _is_plain(x: Any) -> bool:
+    return type(x) in PLAIN_WEIGHTS and x.dtype in KERNEL_DTYPES
+
+
+def _is_last(x: Tensor, dim: object) -> bool:
+    return type(dim) is int and dim in (-1, x.ndim - 1)
+
+
+def _sigmoid(func: Any, x: Tensor) -> Tensor:
+    return composed.sigmoid(x)
+
+
+def _tanh(func: Any, x: Tensor) -> Tensor:
+    return composed.tanh(x)
+
+
+def _silu(func: Any, x: Tensor, inplace: bool = False) -> Tensor | None:
+    return None if inplace else silu(x)
+
+
+def _gelu(func: Any, x: Tensor, approximate: str = "none") -> Tensor:
+    return gelu(x, approximate)
+
+
+def _square(func: Any, x: Tensor) -> Tensor:
+    return x * x
+
+
+def _broadcasting(func: Any, x: Tensor, other: Any = None, **options: Any) -> Any:
+    if options or not _is_plain(other) or not will_differentiate(x, other):
+        return None
+    if x.dtype != other.dtype and 0 in (x.ndim, other.ndim):  # With axes it would set the dtype.
+        return None
+    shape = torch.broadcast_shapes(x.shape, other.shape)
+    return func(composed.spread(x, shape), composed.spread(other, shape))
+
+
+def _divide(func: Any, x: Tensor, other: Any = None, **options: Any) -> Any:
+    if options or type(other) not in (int, float):
+        return _broadcasting(func, x, other, **options)
+    return composed.divided(x, other)
+
+
+def _divide_in_place(func: Any, x: Tensor, other: Any = None, **options: Any) -> Any:
+    if options or type(other) not in (int, float):
+        return _broadcasting(func, x, other, **options)
+    return x.copy_(composed.divided(x, other))
+
+
+def _index(func: Any, x: Tensor, index: Any) -> Tensor | None:
+    is_places = type(index) is Tensor and index.dtype == torch.int64 and index.device == x.device
+    if x.ndim != 1 or not is_places or not will_differentiate(x):
+        return None
+    return composed.taken(x, torch.arange(len(x), device=x.device)[index])
+
+
+def _linear(func: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    return linear(x, weight, bias) if _is_plain(weight) and weight.ndim == 2 else None
+
+
+def _softmax(func: Any, x: Tensor, dim: Any = None, dtype: Any = None, **unused: Any) -> Any:
+    if not _is_last(x, dim) or dtype not in (None, *KERNEL_DTYPES):
+        return None
+    return composed.softmax(x.to(dtype or x.dtype))
+
+
+def _sum(func: Any, x: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+    keepdim = options.pop("keepdims", keepdim)
+    if options or not _is_last(x, dim):
+        return None
+    sums = composed.row_sums(x)
+    return sums if keepdim else sums.squeeze(-1)
+
+
+def _topk(
+    func: Any, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    if not largest or not _is_last(x, dim):
+        return None
+    return torch.return_types.topk(composed.top_k(x, k))
+
+
+def _gather(func: Any, x: Tensor, dim: int, index: Tensor, **options: Any) -> Tensor | None:
+    return composed.gathered(x, index) if _is_last(x, dim) and not options else None
+
+
+def _spellings(table: dict[str, _Substitute]) -> dict[Any, _Substitute]:
+    return {
+        getattr(owner, name): substitute
+        for names, substitute in table.items()
+        for name in names.split()
+        for owner in (torch, Tensor, functional)
+        if hasattr(owner, name)
+    }
+
+
+_ELEMENTWISE = _spellings(
+    {
+        "sigmoid": _sigmoid,
+        "tanh": _tanh,
+        "silu": _silu,
+        "gelu": _gelu,
+        "square": _square,
+        "add add_ sub sub_ mul mul_": _broadcasting,
+        "div": _divide,
+        "div_": _divide_in_place,
+        "__getitem__": _index,
+    }
+)
+_ALONG_ROWS = _spellings(
+    {"linear": _linear, "softmax": _softmax, "sum": _sum, "topk": _topk, "gather": _gather}
+)
