@@ -162,6 +162,37 @@ def test_each_thread_count_has_its_own_results(contest, silu_calls, served, rest
         assert served(34, 16) == "usual"
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_the_workers_of_a_data_loader_keep_their_defaults_quietly(contest, silu_calls, served):
+    contest.add("usual", 4e-3)
+    contest.add("quick", 2e-3)
+    with thread_count.set_to(2):
+        kitchen.tune(silu_calls((32, 16)))
+    loader = torch.utils.data.DataLoader(
+        [33],
+        num_workers=1,
+        collate_fn=lambda rows: served(*rows, 16),
+        multiprocessing_context="fork",
+    )
+    assert list(loader) == ["usual"]
+
+
+def test_a_deterministic_backward_pass_ignores_tuning_after_its_block(contest):
+    def backward_calls(level):
+        x = torch.ones(32, 16, requires_grad=True)
+        with kitchen.deterministic(level):
+            y = kitchen.silu(x)
+        with kitchen.trace() as calls:
+            y.backward(torch.ones_like(y))
+        return calls
+
+    contest.add("forward", 4e-3, guarantee=PORTABLE)
+    contest.add("usual", 4e-3, op=ops.silu_backward, guarantee=PORTABLE)
+    contest.add("quick", 2e-3, op=ops.silu_backward)
+    kitchen.tune(backward_calls(False))
+    assert [backward_calls(level)[0].kernel for level in (False, True)] == ["quick", "usual"]
+
+
 def test_only_a_new_shape_of_a_tuned_op_runs_further_predicates(contest, silu_calls, served):
     asked = []
 

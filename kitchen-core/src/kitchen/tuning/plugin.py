@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 import torch
+from torch.utils.data import get_worker_info
 
 from kitchen.dispatch import registry
 from kitchen.dispatch.call import Call
@@ -85,7 +86,8 @@ class Tuner:
         return self._sections
 
     def _ignore(self, reason: str) -> None:
-        if not self._has_warned:
+        # A DataLoader's workers have one thread, and each would say so again in every epoch.
+        if not self._has_warned and get_worker_info() is None:
             self._has_warned = True
             warnings.warn(
                 f"Kitchen ignores the tuning file {self._file}: {reason}. Run `kitchen tune`"
@@ -135,7 +137,7 @@ class Tuner:
         _, entry = choice
         return (
             f"tuned: {entry.gain:.2f}x as fast as {entry.default}",
-            f"Tuning made this choice. {self._file} has the measurement, of {entry.call}.",
+            f"Tuning made this choice, from the times of {entry.call} in {self._file}",
         )
 
 
