@@ -10,7 +10,20 @@ import pytest
 import torch
 
 import kitchen
-from kitchen.backend import PORTABLE, Kernel, Op, dtypes, multiple_of, ops, unit_stride
+from kitchen.backend import (
+    PORTABLE,
+    Backend,
+    Kernel,
+    Op,
+    dtypes,
+    hookimpl,
+    multiple_of,
+    ops,
+    register,
+    unit_stride,
+    unregister,
+    widen,
+)
 from kitchen.cli import main
 from kitchen.testing import (
     Accuracy,
@@ -228,6 +241,69 @@ def test_a_claim_that_no_sample_reaches_fails(vendor):
     vendor(Kernel(pick_op, _pick, guarantee=PORTABLE), Kernel(ops.silu, right_silu))
     report = check("vendor", checks=["values", "portable"])
     assert [failure.id for failure in report.failures] == ["vendor/kit_pick/portable"]
+
+
+def _narrow(x: torch.Tensor) -> torch.Tensor:
+    return x.float().sin().to(x.dtype)
+
+
+def _wide(x: torch.Tensor) -> torch.Tensor:
+    return (widen(x).sin() + torch.zeros_like(x, dtype=torch.float32)).to(x.dtype)
+
+
+narrow_op = Op("kit_narrow", reference=_narrow, check=lambda x: x.dense())
+wide_op = Op("kit_wide", reference=_wide, check=lambda x: x.dense())
+
+
+class Owner:
+    """A plugin from the package that defines the ops above."""
+
+    KITCHEN_API = 1
+
+    def __init__(self, op):
+        self.kernels = [Kernel(op, op.reference)]
+
+    @hookimpl
+    def kitchen_backend(self):
+        return Backend("owner", devices=("cpu",), priority=1, kernels=lambda: self.kernels)
+
+
+@pytest.fixture
+def own(monkeypatch):
+    def register_op(op, accuracy=None):
+        if accuracy:
+            module = type(sys)("own_samples")
+            module.samples = Samples([Sample("small", op.call, {"x": Input((9,))})], accuracy)
+            monkeypatch.setitem(sys.modules, "own_samples", module)
+            monkeypatch.setattr(op, "samples", "own_samples:samples")
+            monkeypatch.setitem(op.functions, "call", op.call)
+        plugin = Owner(op)
+        plugin.kernels.append(Kernel(ops.silu, right_silu))
+        register(plugin, "owner")
+        report = check("owner", ops=[op, "silu"], checks=["values", "gradients"])
+        return {failure.id: failure.detail for failure in report.failures}
+
+    yield register_op
+    unregister("owner")
+
+
+def test_a_plugins_own_op_needs_samples(own):
+    assert own(wide_op)["owner/kit_wide"].startswith("no sample calls this op")
+
+
+def test_a_reference_that_leaves_fp64_is_no_oracle(own):
+    assert "rounds fp64 to fp32 in `float`" in own(narrow_op, Accuracy(4))["owner/kit_narrow"]
+
+
+@pytest.mark.parametrize(
+    ("op", "exact"), [(wide_op, None), (narrow_op, lambda given: given.x.sin())]
+)
+def test_an_oracle_in_fp64_passes(own, op, exact):
+    assert own(op, Accuracy(4, exact=exact)) == {}
+
+
+def test_an_op_is_a_family_of_its_own_by_default():
+    assert (wide_op.family, pick_op.family) == ("kit_wide", "kit")
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from kitchen.dispatch import modes, registry
 from kitchen.dispatch.kernel import Guarantee
 from kitchen.dispatch.tracing import Record
 from kitchen.testing import tf32
-from kitchen.testing.checks import CHECKS, digests
+from kitchen.testing.checks import CHECKS, digests, specs
 from kitchen.testing.checks.trial import Finding, Material, StrayWriteError
 from kitchen.testing.memory import Memory
 from kitchen.testing.report import KernelSummary, Outcome, Report, Status
@@ -183,6 +183,14 @@ def _check_coverage(backend: str, group: Sequence[Subject], scope: Scope, report
     outcomes = [o for o in report.outcomes if o.kernel.partition(".")[0] == backend]
     if any(outcome.status == "failed" for outcome in outcomes):
         return
+    reached = {op for outcome in outcomes for op in (*outcome.served, *outcome.declined)}
+    for subject in group:
+        for op, candidate in subject.kernels.items():
+            # A backward op's kernel is reached only by the check of gradients.
+            needed = ("values",) if candidate.kernel.op.samples else ("values", "gradients")
+            in_scope = all(scope.has_all_cases(subject.name, op, check) for check in needed)
+            if in_scope and (fault := specs.fault(candidate, reached)):
+                report.add(Outcome(subject.name, op, "", "", "failed", fault))
     passed_over = scope.narrowed and backend not in scope.named
     only_declined = not any(o.served for o in outcomes) and any(o.declined for o in outcomes)
     if (not outcomes or only_declined) and not passed_over:
