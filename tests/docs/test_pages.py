@@ -60,7 +60,7 @@ def test_the_examples_run(page, tmp_path):
     done = subprocess.run(
         [sys.executable, script],
         cwd=tmp_path,
-        env=environment | {"HF_HUB_OFFLINE": "1"},
+        env=environment | {"HF_HUB_OFFLINE": "1", "KITCHEN_TUNING": "off"},
         capture_output=True,
         text=True,
         timeout=600,
@@ -108,7 +108,7 @@ def test_the_ops_page_gives_the_signature_of_every_function():
     ("page", "module"),
     [
         ("ops.md", kitchen.nn),
-        ("backends.md", kitchen.backend),
+        ("plugin-api.md", kitchen.backend),
         ("distributed.md", kitchen.distributed),
     ],
 )

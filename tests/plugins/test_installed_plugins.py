@@ -16,6 +16,7 @@ INPUT = [-1.0, 0.5, 2.0]
 
 def run(*arguments, **variables):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("KITCHEN_")}
+    environment["KITCHEN_TUNING"] = "off"
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, env=environment | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
