@@ -143,7 +143,7 @@ def test_the_error_of_a_kernel_reaches_the_caller(ck, plugin, kind, stage):
 
 @pytest.mark.parametrize(
     ("version", "advice"),
-    [("0.2.30", "update ComfyUI"), ("0.3.0", "update Kitchen"), ("1.0rc1", "update Kitchen")],
+    [("0.2.33", "update ComfyUI"), ("0.3.0", "update Kitchen"), ("1.0rc1", "update Kitchen")],
 )
 def test_a_release_of_another_series_is_refused(ck, release, version, advice):
     before = state(ck)

@@ -154,8 +154,8 @@ def test_convrot_weights_and_their_product(ck, served):
 
 @pytest.mark.parametrize("activation", [None, "gelu_tanh", "swiglu", "situ", "rms_norm"])
 def test_int8_linear(ck, served, activation):
-    if "residual" not in inspect.signature(ck.int8_linear).parameters:
-        pytest.skip("this release has fewer options")
+    if activation == "situ" and "situ" not in inspect.getsource(ck.backends._activations):
+        pytest.skip("this release lacks it")
     weight = ck.quantize_int8_rowwise(torch.randn(24, 64))
     x = torch.randn(2, 3, 128 if activation in ("swiglu", "situ") else 64)
     options = {"input_act": activation, "convrot": True, "convrot_groupsize": 16}
@@ -183,8 +183,6 @@ def test_modulated_int8_products(ck, served):
 
 
 def test_fp16_linear(ck, served, declined):
-    if not hasattr(ck, "fp16_linear"):
-        pytest.skip("this release lacks it")
     # It asks its registry only for a result of this size.
     x, weight = torch.randn(1536, 4).half(), torch.randn(2048, 4).half()
     bias, residual, scale = torch.randn(3, 2048).half()

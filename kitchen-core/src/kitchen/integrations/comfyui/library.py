@@ -14,8 +14,9 @@ from typing import Any
 NAME = "kitchen"
 EAGER = "eager"
 
-#: The oldest and the newest release that the tests have passed with.
-OLDEST, NEWEST = (0, 2, 31), (0, 2, 44)
+#: The oldest and the newest release that the tests have passed with. Before the oldest, the
+#: split-half rotations rounded in another way.
+OLDEST, NEWEST = (0, 2, 34), (0, 2, 44)
 
 _FIELDS = ("_backends", "_capabilities", "_priority", "_lock", "_thread_local")
 _METHODS = (
