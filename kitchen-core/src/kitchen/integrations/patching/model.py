@@ -16,12 +16,12 @@ from kitchen.dispatch.modes import Level
 from kitchen.integrations.patching import forward, mode
 from kitchen.integrations.patching.coverage.entrance import Entrance
 from kitchen.integrations.patching.coverage.rehearsal import rehearse
-from kitchen.integrations.patching.coverage.watch import refusal
+from kitchen.integrations.patching.coverage.watch import Finding, refusal
 from kitchen.integrations.patching.probe import summary
 from kitchen.integrations.patching.quantizing import choice
 from kitchen.integrations.patching.quantizing.conversion import Conversion
 from kitchen.integrations.patching.recogniser import Replacement, Site, UnconfirmedError
-from kitchen.integrations.patching.recognisers import RECOGNISERS
+from kitchen.integrations.patching.recognisers import RECOGNISERS, processor
 from kitchen.integrations.patching.report import Entry, Report
 from kitchen.integrations.patching.stand_in import own_tensors
 from kitchen.integrations.patching.verdicts import remembering
@@ -152,10 +152,19 @@ def _prepare(
         }
         recipes, report = _recipes(sites, verdicts, level), _report(sites, verdicts, level)
         model = sites[""].module
-        if level and (findings := rehearse(model, recipes, level)):
+        if level and (findings := _never_covered(sites) or rehearse(model, recipes, level)):
             reasons = {entry.name: entry.detail for entry in report.left}
             raise refusal(model, str(level), findings, reasons)
     return recipes, report
+
+
+def _never_covered(sites: dict[str, Site]) -> list[Finding]:
+    """A rehearsal cannot guess a diffusion model's inputs, and a compiled call is not watched."""
+    return [
+        Finding(name, type(site.module).__name__, processor.NOT_DETERMINISTIC)
+        for name, site in sites.items()
+        if processor.resembles(site.module)
+    ]
 
 
 def _noted(verdict: _Verdict, unquantized: str | None) -> _Verdict:
@@ -185,9 +194,10 @@ def _is_ours(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward:
         return False
     try:
-        return bool(forward.free_slot(module))
+        forward.free_slot(module)
     except UnconfirmedError:
         return False
+    return True
 
 
 def _report(sites: dict[str, Site], verdicts: dict[str, _Verdict], level: Level) -> Report:
@@ -217,11 +227,12 @@ def _judge(site: Site) -> _Verdict:
             if replacement := recognise(site):
                 forward.free_slot(site.module)
                 replacements.append(replacement)
+                reasons += replacement.reasons
         except UnconfirmedError as error:
             reasons.append(str(error))
         except Exception as error:  # One odd module must not cost the model its other patches.
             reasons.append(f"it could not be examined: {summary(error)}")
-    if not replacements and not reasons and _computes(site.module):
+    if not any(r.description for r in replacements) and not reasons and _computes(site.module):
         reasons.append(_UNKNOWN)
     return _Verdict(tuple(replacements), tuple(dict.fromkeys(reasons)))
 

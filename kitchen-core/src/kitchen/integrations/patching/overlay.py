@@ -36,8 +36,13 @@ def names_used(function: Function) -> tuple[str, ...]:
     return inner.__code__.co_names if inspect.isfunction(inner) else ()
 
 
-def overlaid(function: Function, names: Mapping[str, Any]) -> Function:
-    """Return a copy of the function, and of its decorators, in which `names` hide the globals."""
+def overlaid(
+    function: Function, names: Mapping[str, Any], code: CodeType | None = None
+) -> Function:
+    """Return a copy of the function, and of its decorators, in which `names` hide the globals.
+
+    `code` takes the place of the innermost function's own.
+    """
     if not isinstance(function, FunctionType):
         raise UnconfirmedError("its forward is not a plain function")
     scope, closure = function.__globals__, function.__closure__
@@ -45,7 +50,7 @@ def overlaid(function: Function, names: Mapping[str, Any]) -> Function:
     if wrapped := attributes.get("__wrapped__"):
         if not any(_holds(cell, wrapped) for cell in closure or ()):
             raise UnconfirmedError("its forward has a decorator that cannot be copied")
-        inner = attributes["__wrapped__"] = overlaid(wrapped, names)
+        inner = attributes["__wrapped__"] = overlaid(wrapped, names, code)
         closure = tuple(CellType(inner) if _holds(c, wrapped) else c for c in closure or ())
     else:
         if any(step.opname == "STORE_GLOBAL" for step in _instructions(function.__code__)):
@@ -54,7 +59,8 @@ def overlaid(function: Function, names: Mapping[str, Any]) -> Function:
         # Given a module's name, Dynamo would read the globals from that module and not from here.
         scope.pop("__name__", None)
     # Dynamo keeps compiled code on the code object, so the stock function must not share it.
-    code = function.__code__.replace()
+    if wrapped or code is None:
+        code = function.__code__.replace()
     result = FunctionType(code, scope, function.__name__, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
     result.__module__ = function.__module__

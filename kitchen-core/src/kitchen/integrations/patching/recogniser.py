@@ -30,6 +30,11 @@ class Replacement(abc.ABC):
         """The op and its options, for the report. Empty for what only serves other modules."""
 
     @property
+    def reasons(self) -> tuple[str, ...]:
+        """Why parts of the module's own code are left, for the report."""
+        return ()
+
+    @property
     def ops(self) -> tuple[str, ...]:
         """The ops that it calls. On a device with no kernel for any, the stock code runs."""
         return ()

@@ -35,11 +35,12 @@ def remembered(confirm: Callable[_Parameters, _Result]) -> Callable[_Parameters,
         verdicts = _verdicts.get({})
         key = (confirm, fingerprint((args, kwargs)))
         if key not in verdicts:
+            kept = (args, kwargs)  # A fingerprint holds ids, which must not pass to other objects.
             try:
-                verdicts[key] = (confirm(*args, **kwargs), None)
+                verdicts[key] = (confirm(*args, **kwargs), None, kept)
             except UnconfirmedError as error:
-                verdicts[key] = (None, str(error))
-        result, refusal = verdicts[key]
+                verdicts[key] = (None, str(error), kept)
+        result, refusal, _ = verdicts[key]
         if refusal is not None:
             raise UnconfirmedError(refusal)
         return result

@@ -101,6 +101,8 @@ def _obstacles(model: nn.Module, layer: Layer, exclude: tuple[str, ...]) -> Iter
         yield "it is excluded"
     if "_hf_hook" in vars(module):
         yield "accelerate moves its weights"
+    if _diffusers_hooks(module):
+        yield "it has a hook of diffusers: quantize first"
     forward.free_slot(module)
     weight = module._parameters.get("weight")
     others = {*module._parameters, *module._buffers, *module._modules} - {"weight", "bias"}
@@ -116,3 +118,9 @@ def _obstacles(model: nn.Module, layer: Layer, exclude: tuple[str, ...]) -> Iter
             owner = model.get_submodule(".".join(parts[:depth]))
             if reads_weight(owner, parts[depth:]):
                 yield f"{type(owner).__name__} reads its weight"
+            if "group_offloading" in _diffusers_hooks(owner):
+                yield "a hook of diffusers moves its weights: quantize first"
+
+
+def _diffusers_hooks(module: nn.Module) -> Mapping[str, object]:
+    return getattr(vars(module).get("_diffusers_hook"), "hooks", {})

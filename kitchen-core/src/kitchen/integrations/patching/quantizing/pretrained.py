@@ -1,11 +1,11 @@
-"""Keeps transformers from taking a quantized layer's codes for float weights."""
+"""Keeps transformers and diffusers from taking a quantized layer's codes for float weights."""
 
 from __future__ import annotations
 
 from torch import nn
 
-# `from_pretrained` would cast the codes to floats and drop their scales. It only warns about a
-# `quant_method` that it does not know, but refuses a `quantization_config` that has none.
+# `from_pretrained` would cast the codes to floats and drop their scales. transformers only warns
+# about an unknown `quant_method`, but both libraries refuse a `quantization_config` that has none.
 _NOTE = {"kitchen": "int8", "load": "from_config, kitchen.patch(quantize='int8'), load_state_dict"}
 
 
@@ -18,6 +18,9 @@ def note_quantized(model: nn.Module, name: str) -> None:
         is_transformers = hasattr(config, "get_text_config")
         if is_transformers and getattr(config, "quantization_config", None) is None:
             vars(config)["quantization_config"] = dict(_NOTE)
+        register = getattr(type(owner), "register_to_config", None)  # That of diffusers.
+        if register and vars(owner).get("_internal_dict", {}).get("quantization_config") is None:
+            register(owner, quantization_config=dict(_NOTE))
         if "all_tied_weights_keys" in vars(owner):
             _untie(owner, ".".join([*parts[depth:], "weight"]))
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
 from torch.nn.utils import parametrize
 
 from kitchen.integrations.patching.autocast import AcceleratorAutocast
+from kitchen.integrations.patching.forward import Forward, has_hooks
 from kitchen.integrations.patching.mode import refuse_if_deterministic
 from kitchen.integrations.patching.probe import FLOATS, Probe, Trial, check_forward, value_trials
 from kitchen.integrations.patching.recogniser import (
@@ -28,9 +31,21 @@ from kitchen.ops.norm import layer_norm_op, rms_norm_op
 _USUAL_EPSILONS = (1e-5, 1e-6, 1e-8, 1e-12)
 # For a norm that has no parameters, and so takes any width.
 _ANY_WIDTH = 48
+_READER = "kitchen_operands"
 
 #: The result's dtype for each pair of the input's and the parameters'.
 _Dtypes = tuple[tuple[tuple[torch.dtype, torch.dtype], torch.dtype], ...]
+
+
+class Operands(NamedTuple):
+    """What a norm's op takes besides its input, and the dtype of the module's result."""
+
+    centred: bool
+    weight: Tensor | None
+    bias: Tensor | None
+    offset: float
+    eps: float
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -62,27 +77,42 @@ class Norm(Replacement):
         plain, widened = dict(self.dtypes), dict(self.accelerator_autocast_dtypes)
         autocast_matters = plain != widened
 
-        def forward(module: nn.Module, x: Tensor) -> Any:
+        def read(module: nn.Module, x: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
             weight: Any = module._parameters.get(weight_name or "")  # Quicker than an attribute.
             if weight is None and weight_name:
                 weight = getattr(module, weight_name)
             bias = getattr(module, bias_name) if bias_name else None
-            dtype = x.dtype
             dtypes = widened if autocast_matters and _in_accelerator_autocast(x) else plain
             wanted = dtypes.get((dtype, dtype if weight is None else weight.dtype))
+            eps = getattr(module, eps_source) if isinstance(eps_source, str) else eps_source
+            if eps is None and wanted is not None:  # As in torch.nn.RMSNorm.
+                eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+            return centred, weight, bias, offset, eps, wanted
+
+        def forward(module: nn.Module, x: Tensor) -> Any:
+            dtype = x.dtype
+            _, weight, bias, _, eps, wanted = read(module, x, dtype)
             if wanted is None:
                 beside = "" if weight is None else f" with a weight of {weight.dtype}"
                 refuse_if_deterministic(module, f"it got an input of {dtype}{beside}")
                 return stock(module, x)
-            eps = getattr(module, eps_source) if isinstance(eps_source, str) else eps_source
-            if eps is None:  # As in torch.nn.RMSNorm.
-                eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
             if wanted != dtype:  # Round once, to the stock module's dtype.
                 x = x.to(torch.promote_types(dtype, wanted))
             result = norm(x, weight, bias, eps) if centred else norm(x, weight, eps, offset)
             return result if wanted == dtype else result.to(wanted)
 
+        vars(forward)[_READER] = read
         return forward
+
+
+def operands_of(module: Any, x: Tensor, dtype: torch.dtype) -> Operands | None:
+    """Describe a patched norm's call on x as `dtype`, if nothing would notice its absence."""
+    forward = getattr(module, "forward", None)
+    if type(forward) is not Forward or has_hooks(module) or _has_any_global_hook():
+        return None
+    read = getattr(forward.recipe.function, _READER, None)
+    operands = None if read is None else Operands(*read(module, x, dtype))
+    return None if operands is None or operands.dtype is None else operands
 
 
 def _in_accelerator_autocast(x: Tensor) -> bool:
@@ -96,6 +126,16 @@ def resembles(module: nn.Module) -> bool:
 
 def recognise(site: Site) -> Norm | None:
     return _confirm(site.module) if resembles(site.module) else None
+
+
+def among_children(module: nn.Module) -> dict[str, bool]:
+    """Return the names of the children that are confirmed norms, and whether each is centred."""
+    found = {}
+    for name, child in module._modules.items():
+        if child is not None and resembles(child):
+            with contextlib.suppress(UnconfirmedError):  # The child's own entry has the reason.
+                found[name] = _confirm(child).centred
+    return found
 
 
 def _epsilons(module: nn.Module) -> list[str]:

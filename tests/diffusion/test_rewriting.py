@@ -1,0 +1,358 @@
+"""Code that only looks like a diffusion block must keep its meaning. It needs no diffusers."""
+
+import copy
+import importlib.util
+import linecache
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import kitchen
+from diffusion.models import counts, error, exact, gradients, randomised
+
+WIDTH = 8
+
+
+def compare(module, *shapes):
+    """Return the patched module's ops and the reasons of its report, if it agrees with fp64."""
+    generator = torch.Generator().manual_seed(0)
+    arguments = [torch.randn(shape, generator=generator) for shape in shapes]
+    oracle = exact(randomised(module))
+    expected = oracle(*(each.double() for each in arguments))
+    report = kitchen.patch(module)
+    # The block lets the ops run where no backend is installed.
+    with kitchen.use("reference"), kitchen.trace() as calls:
+        found = module(*arguments)
+    assert found.shape == expected.shape
+    assert error(found, expected) < 1e-6
+    if expected.requires_grad:
+        wanted = gradients(oracle, expected)
+        for name, gradient in gradients(module, found).items():
+            assert error(gradient, wanted[name]) < 1e-5
+    return counts(calls), "; ".join(entry.detail for entry in report.left)
+
+
+# Modulation
+
+
+def usual(self, x, scale, shift):
+    return self.norm(x) * (1 + scale) + shift
+
+
+def reversed_terms(self, x, scale, shift):
+    return shift + (scale[:, 0] + 1.0).unsqueeze(1) * self.norm(x)
+
+
+def through_variables(self, x, scale, shift):
+    factor = 1 + scale
+    normed = self.norm(x)
+    if x.ndim == 3:
+        normed = normed * factor
+    return normed
+
+
+def in_a_loop(self, x, scale, shift):
+    normed = x
+    for _ in range(2):
+        x = x + normed.relu()
+        normed = self.norm(x)
+        x = normed * (1 + scale) + shift
+    return x
+
+
+def used_again(self, x, scale, shift):
+    normed = self.norm(x)
+    result = normed * (1 + scale) + shift
+    normed *= 2
+    return result + normed
+
+
+def in_one_branch(self, x, scale, shift):
+    if x.ndim == 2:
+        normed = self.norm(x)
+    x = torch.tanh(self.norm(x) * (1 + scale) + shift)
+    return normed if x.ndim == 2 else x
+
+
+def input_is_overwritten(self, x, scale, shift):
+    x = x.clone()
+    normed = self.norm(x)
+    x.relu_()
+    return normed * (1 + scale) + shift
+
+
+def has_an_alias(self, x, scale, shift):
+    normed = self.norm(x)
+    alias = normed.unflatten(-1, (2, -1))
+    alias[..., 0] = 0
+    return normed * (1 + scale) + shift
+
+
+def is_captured(self, x, scale, shift):
+    def peek():
+        return normed.relu()
+
+    normed = self.norm(x)
+    return peek() * (1 + scale) + shift
+
+
+def without_gradient(self, x, scale, shift):
+    with torch.no_grad():
+        normed = self.norm(x)
+    return normed * (1 + scale) + shift
+
+
+def grows(self, x, scale, shift):
+    return self.norm(x[:1]) * (1 + scale) + shift
+
+
+def by_a_number(self, x, scale, shift):
+    return self.norm(x) * (1 + x.shape[0]) + shift
+
+
+def by_two_plus(self, x, scale, shift):
+    return self.norm(x) * (2 + scale) + shift * (1 + scale)
+
+
+def block(forward, norm):
+    module = type("Block", (nn.Module,), {"forward": forward})()
+    module.norm = norm
+    return module
+
+
+MODULATION = [(2, 5, WIDTH), (2, 1, WIDTH), (2, 1, WIDTH)]
+
+
+@pytest.mark.parametrize(
+    ("forward", "fused"),
+    [
+        *[(usual, 1), (reversed_terms, 1), (through_variables, 1), (in_a_loop, 2), (used_again, 1)],
+        *[(in_one_branch, 1), (input_is_overwritten, 0), (has_an_alias, 0), (is_captured, 0)],
+        *[(without_gradient, 0), (grows, 0), (by_a_number, 0), (by_two_plus, 0)],
+    ],
+)
+def test_modulation_is_fused_only_where_that_means_the_same(forward, fused):
+    norm = nn.LayerNorm(WIDTH, elementwise_affine=forward is not input_is_overwritten)
+    calls, _ = compare(block(forward, norm), *MODULATION)
+    assert calls["adaln"] == fused
+
+
+class OffsetNorm(nn.RMSNorm):
+    def forward(self, x):
+        return functional.rms_norm(x, x.shape[-1:], None, self.eps) * (1 + self.weight)
+
+
+class ClampedNorm(nn.RMSNorm):
+    def forward(self, x):
+        return super().forward(x.clamp(-1, 1))
+
+
+@pytest.mark.parametrize(("kind", "fused"), [(nn.RMSNorm, 1), (OffsetNorm, 1), (ClampedNorm, 0)])
+def test_only_a_confirmed_norm_is_fused(kind, fused):
+    calls, _ = compare(block(usual, kind(WIDTH, 1e-5)), *MODULATION)
+    assert calls["rms_adaln"] == fused
+
+
+def test_a_norm_that_is_swapped_later_runs():
+    module = block(usual, nn.LayerNorm(WIDTH))
+    kitchen.patch(module)
+    module.norm = nn.Tanh()
+    x = torch.randn(2, WIDTH)
+    with kitchen.use("reference"):
+        assert torch.equal(module(x, x, x), x.tanh() * (1 + x) + x)
+
+
+class Base(nn.Module):
+    def forward(self, x):
+        return x.flip(1)
+
+
+def test_super_private_names_and_closures_keep_their_meaning():
+    gain = 3
+
+    class Derived(Base):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.__gain = nn.LayerNorm(WIDTH), 2
+
+        @torch.enable_grad()
+        def forward(self, x, scale, shift):
+            return super().forward(self.norm(x) * (1 + scale) + shift) * self.__gain * gain
+
+    assert compare(Derived(), *MODULATION)[0]["adaln"] == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("", "cannot be found"),
+        ("def (", "cannot be found"),
+        (None, "is not what its source file says"),
+    ],
+)
+def test_a_source_file_that_has_changed_is_not_used(tmp_path, text, reason):
+    path = tmp_path / "changing.py"
+    source = "def forward(self, x, scale, shift):\n    return self.norm(x) * (1 + scale) + shift\n"
+    path.write_text(source)
+    spec = importlib.util.spec_from_file_location("changing", path)
+    loaded = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(loaded)
+    path.write_text(source.replace("+ shift", "+ scale") if text is None else text)
+    linecache.checkcache()
+    calls, reasons = compare(block(loaded.forward, nn.LayerNorm(WIDTH)), *MODULATION)
+    assert not calls["adaln"]
+    assert reason in reasons
+
+
+# RoPE
+
+
+class Attention(nn.Module):
+    def __init__(self, processor, kind=nn.RMSNorm, width=WIDTH, eps=(1e-5, 1e-5)):
+        super().__init__()
+        self.norm_q, self.norm_k = kind(width, eps[0]), kind(width, eps[1])
+        self.set_processor(processor)
+
+    def set_processor(self, processor):
+        self.processor = processor
+
+    def forward(self, *args, **kwargs):
+        return self.processor(self, *args, **kwargs)
+
+
+def split_half(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return (x * cos + torch.cat((-second, first), -1) * sin).to(x.dtype)
+
+
+rope = split_half
+
+
+class HeadsFirst:
+    def __call__(self, attn, q, k, cos, sin):
+        q = attn.norm_q(q)
+        k = attn.norm_k(k)
+        q = rope(q, cos, sin)
+        k = rope(k, cos, sin)
+        return functional.scaled_dot_product_attention(q, k, k, enable_gqa=True)
+
+
+class AcrossHeads:
+    def __call__(self, attn, q, k, cos, sin):
+        q = rope(attn.norm_q(q).unflatten(-1, (3, -1)), cos, sin)
+        k = attn.norm_k(k).unflatten(-1, (3, -1))
+        k = rope(k, sin, cos)
+        return q * k
+
+
+HEADS_FIRST = [(2, 4, 5, WIDTH), (2, 2, 5, WIDTH), (5, WIDTH), (5, WIDTH)]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, {"rms_rope": 1}),
+        ({"kind": OffsetNorm}, {"rms_rope": 1}),
+        ({"eps": (1e-5, 0.5)}, {"rms_rope": 2}),
+        ({"kind": nn.LayerNorm}, {"layer_norm": 2, "rope": 1}),
+    ],
+    ids=["plain", "offset", "two epsilons", "centred"],
+)
+def test_split_half_pairs_and_grouped_heads(options, expected):
+    calls, _ = compare(Attention(HeadsFirst(), **options), *HEADS_FIRST)
+    assert calls == expected | {"attention": 1}
+
+
+def test_split_half_pairs_across_heads_with_tables_of_their_own():
+    shapes = [(2, 5, 3 * WIDTH)] * 2 + [(2, 5, 1, WIDTH)] * 2
+    assert compare(Attention(AcrossHeads(), width=3 * WIDTH), *shapes)[0] == {"rms_rope": 2}
+
+
+def test_a_table_for_each_head_goes_to_the_stock_function():
+    shapes = [(2, 5, 5, WIDTH)] * 2 + [(1, 5, 5, WIDTH)] * 2
+    assert compare(Attention(HeadsFirst()), *shapes)[0] == {"rms_norm": 2, "attention": 1}
+
+
+def test_tables_get_their_gradients():
+    module = randomised(Attention(HeadsFirst()))
+    arguments = [torch.randn(shape, requires_grad=True) for shape in HEADS_FIRST]
+    expected = torch.autograd.grad(module(*arguments).square().sum(), arguments)
+    kitchen.patch(module)
+    with kitchen.use("reference"):
+        found = torch.autograd.grad(module(*arguments).square().sum(), arguments)
+    assert all(error(ours, theirs) < 1e-5 for ours, theirs in zip(found, expected, strict=True))
+
+
+def not_linear(x, cos, sin):
+    return split_half(x.tanh(), cos, sin)
+
+
+def clamped(x, cos, sin):
+    return split_half(x, cos, sin).clamp(-1e9, 1e9)
+
+
+def mixes_tokens(x, cos, sin):
+    return split_half(x, cos, sin).roll(1, 2).roll(1, 1)
+
+
+def only_some_heads(x, cos, sin):
+    return torch.cat((split_half(x[:, :3], cos, sin), x[:, 3:]), 1)
+
+
+def only_many_heads(x, cos, sin):
+    heads = x.shape[1]
+    is_many = heads > 16
+    if is_many:
+        return x
+    return split_half(x, cos, sin)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (not_linear, "it differs from rope on ordinary values"),
+        (clamped, "it uses the operator `clamp`"),
+        (mixes_tokens, "it differs from rope on ordinary values"),
+        (only_some_heads, "it "),
+        (only_many_heads, "it may take another path for inputs of another size"),
+    ],
+)
+def test_a_function_that_is_not_rope_is_left(monkeypatch, function, reason):
+    monkeypatch.setitem(globals(), "rope", function)
+    calls, reasons = compare(Attention(HeadsFirst()), *HEADS_FIRST)
+    assert calls == {"rms_norm": 2, "attention": 1}
+    assert f"{function.__name__}: {reason}" in reasons
+
+
+# Attention
+
+
+class Plain:
+    def __call__(self, attn, *args, **kwargs):
+        return functional.scaled_dot_product_attention(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "served"),
+    [
+        ((2, 2, 3, WIDTH), {"is_causal": True, "scale": 0.9}, 1),
+        ((2, 2, 5, WIDTH), {"is_causal": True}, 0),
+        ((1, 2, 5, WIDTH), {}, 0),
+        ((2, 1, 5, WIDTH), {}, 0),
+        ((2, 2, 5, WIDTH), {"dropout_p": 0.5}, 0),
+        ((2, 2, 5, WIDTH), {"attn_mask": torch.tensor([True, False])[:, None, None, None]}, 1),
+    ],
+)
+def test_attention_keeps_the_meaning_that_pytorch_gives_it(keys, options, served):
+    stock = Attention(Plain())
+    module = copy.deepcopy(stock)
+    kitchen.patch(module)
+    q, k, v = torch.randn(2, 2, 3, WIDTH), torch.randn(keys), torch.randn(keys)
+    torch.manual_seed(0)
+    expected = stock(q, k, v, **options)
+    torch.manual_seed(0)
+    with kitchen.use("reference"), kitchen.trace() as calls:
+        torch.testing.assert_close(module(q, k, v, **options), expected)
+    assert len(calls) == served
