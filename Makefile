@@ -4,7 +4,7 @@
 PYTHON ?= python3
 TOX := .venv/bin/tox
 
-.PHONY: help env demo test test-all ascend-report format clean
+.PHONY: help env demo docs test test-all ascend-report format clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -19,6 +19,10 @@ env: $(TOX) ## Set up .tox/cpu with both packages, and compile the C++ that chan
 
 demo: env ## Run a language model through Kitchen, and time the kernels
 	@.tox/cpu/bin/kitchen demo
+
+docs: $(TOX) ## Build the documentation as a site, in build/site
+	$(TOX) run --quiet -e docs
+	@echo "Open build/site/index.html"
 
 test: $(TOX) ## Run every check that needs no further tool
 	@$(TOX) run-parallel --parallel-no-spinner; status=$$?; \
