@@ -1,6 +1,13 @@
 # The kernels as a static library that needs neither Python nor PyTorch, so that the tests can also
 # build it for another architecture.
 
+# They are written with the vector extensions and the inline assembly of GCC and Clang. On Windows,
+# GCC does not align the stack for AVX.
+if(WIN32 AND NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  message(FATAL_ERROR "On Windows kitchen-cpu needs Clang, but the compiler is "
+    "${CMAKE_CXX_COMPILER_ID}. Add 'C++ Clang tools for Windows' in the Visual Studio Installer.")
+endif()
+
 # An sdist carries its own copy of the headers that the backends share.
 find_path(KITCHEN_SHARED_HEADERS kitchen/descriptors.h
   PATHS "${CMAKE_CURRENT_LIST_DIR}/../include" "${CMAKE_CURRENT_LIST_DIR}/../../include"
@@ -11,26 +18,44 @@ target_compile_features(kitchen_settings INTERFACE cxx_std_20)
 target_include_directories(kitchen_settings INTERFACE
   "${CMAKE_CURRENT_LIST_DIR}" "${KITCHEN_SHARED_HEADERS}")
 # The bits are a promise, so the compiler may fuse and reorder nothing, whatever CXXFLAGS say.
-target_compile_options(kitchen_settings INTERFACE
-  -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra)
+set(arithmetic -fno-fast-math -ffp-contract=off -fno-math-errno)
+if(MSVC)
+  # clang-cl ignores those without the prefix.
+  list(TRANSFORM arithmetic PREPEND /clang:)
+  target_compile_options(kitchen_settings INTERFACE ${arithmetic} /W4)
+else()
+  target_compile_options(kitchen_settings INTERFACE ${arithmetic} -Wall -Wextra)
+endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC's own AVX-512 headers set these off.
   target_compile_options(kitchen_settings INTERFACE -Wno-maybe-uninitialized -Wno-uninitialized)
 endif()
 
+list(LENGTH CMAKE_OSX_ARCHITECTURES architectures)
+if(architectures GREATER 1)
+  message(FATAL_ERROR "kitchen-cpu is built for one architecture at a time, but "
+    "${CMAKE_OSX_ARCHITECTURES} were asked for. Set ARCHFLAGS to '-arch arm64'.")
+endif()
+# CMAKE_SYSTEM_PROCESSOR may name the machine that builds, so ask the compiler.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" KITCHEN_FOR_X86)
+check_cxx_symbol_exists(__aarch64__ "" KITCHEN_FOR_ARM)
+
+set(runtime_sources runtime/dot_unit.cpp runtime/instruction_sets.cpp runtime/memory.cpp
+  runtime/openmp.cpp runtime/threads.cpp)
 set(instruction_sets generic)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+if(KITCHEN_FOR_X86)
+  list(APPEND runtime_sources runtime/x86_features.cpp)
   target_compile_definitions(kitchen_settings INTERFACE KITCHEN_X86)
   list(APPEND instruction_sets avx2 avx512)
   set(avx2_flags -mavx2 -mfma -mf16c)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
+elseif(KITCHEN_FOR_ARM)
   target_compile_definitions(kitchen_settings INTERFACE KITCHEN_ARM)
   list(APPEND instruction_sets neon)
 endif()
 
-add_library(kitchen_kernels STATIC
-  runtime/dot_unit.cpp runtime/instruction_sets.cpp runtime/memory.cpp runtime/threads.cpp)
+add_library(kitchen_kernels STATIC ${runtime_sources})
 target_link_libraries(kitchen_kernels PUBLIC kitchen_settings)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)

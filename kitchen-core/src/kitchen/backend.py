@@ -20,6 +20,7 @@ from kitchen.dispatch.predicates import (
     same_dtype,
     unit_stride,
 )
+from kitchen.dispatch.processor import cpu_capabilities
 from kitchen.dispatch.registry import register, unregister
 from kitchen.native.limits import DESCRIBABLE
 from kitchen.native.program import Program
@@ -53,6 +54,7 @@ __all__ = [
     "View",
     "aligned",
     "cached",
+    "cpu_capabilities",
     "digest_of_files",
     "dtypes",
     "floats",

@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <atomic>
 
-#if defined(KITCHEN_X86)
-#include <cpuid.h>
-#endif
+#include "runtime/x86_features.h"
+
 #if defined(__linux__)
 #include <sys/auxv.h>
 #include <sys/syscall.h>
@@ -18,12 +17,6 @@ namespace {
 std::atomic<DotUnit> limit{DotUnit::kTiles};
 
 #if defined(KITCHEN_X86)
-struct Features {
-  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-
-  explicit Features(unsigned subleaf) { __get_cpuid_count(7, subleaf, &eax, &ebx, &ecx, &edx); }
-};
-
 // Linux saves the tiles' 8 KiB only for a process that has asked it to.
 bool may_use_tiles() {
 #if defined(__linux__)
@@ -35,18 +28,10 @@ bool may_use_tiles() {
 }
 
 DotUnit for_avx512() {
-  constexpr unsigned kVnni = 1 << 11, kAmxTileAndInt8 = 3 << 24;
-  const Features features(0);
-  if (!(features.ecx & kVnni)) {
+  if (!x86_features().avx512_vnni) {
     return DotUnit::kPairs;
   }
-  const bool has_amx = (features.edx & kAmxTileAndInt8) == kAmxTileAndInt8;
-  return has_amx && may_use_tiles() ? DotUnit::kTiles : DotUnit::kQuads;
-}
-
-DotUnit for_avx2() {
-  constexpr unsigned kAvxVnni = 1 << 4;
-  return Features(0).eax >= 1 && Features(1).eax & kAvxVnni ? DotUnit::kQuads : DotUnit::kPairs;
+  return x86_features().amx_int8 && may_use_tiles() ? DotUnit::kTiles : DotUnit::kQuads;
 }
 
 DotUnit present(int lanes) {
@@ -54,8 +39,7 @@ DotUnit present(int lanes) {
     static const DotUnit unit = for_avx512();
     return unit;
   }
-  static const DotUnit unit = for_avx2();
-  return lanes == 8 ? unit : DotUnit::kPairs;
+  return lanes == 8 && x86_features().avx_vnni ? DotUnit::kQuads : DotUnit::kPairs;
 }
 #elif defined(KITCHEN_ARM) && defined(__linux__)
 DotUnit present(int) {

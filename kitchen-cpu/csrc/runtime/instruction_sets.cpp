@@ -2,10 +2,7 @@
 #include <cstring>
 
 #include "runtime/call.h"
-
-#if defined(KITCHEN_X86)
-#include <cpuid.h>
-#endif
+#include "runtime/x86_features.h"
 
 namespace kitchen::cpu {
 
@@ -27,23 +24,14 @@ namespace {
 bool always() { return true; }
 
 #if defined(KITCHEN_X86)
-// The builtin also checks that the operating system saves the registers.
-bool has_avx2() {
-  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-  const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-}
-
-bool has_avx512() {
-  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-}
+bool has_avx2() { return x86_features().avx2; }
+bool has_avx512() { return x86_features().avx512; }
 #endif
 
 }  // namespace
 
 #if defined(KITCHEN_X86)
-const bool has_avx512_bf16 = (__builtin_cpu_init(), __builtin_cpu_supports("avx512bf16"));
+const bool has_avx512_bf16 = x86_features().avx512_bf16;
 #endif
 
 const InstructionSet kInstructionSets[] = {

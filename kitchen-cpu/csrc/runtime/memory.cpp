@@ -1,7 +1,6 @@
 #include "runtime/memory.h"
 
 #include <cstdint>
-#include <cstdlib>
 #include <new>
 
 #if defined(__linux__)
@@ -22,12 +21,13 @@ constexpr Index kArenaBytes = 3 * kHugePage;
 #endif
 
 char* allocate(Index bytes, Index alignment) {
-  void* memory = nullptr;
-  if (posix_memalign(&memory, alignment, bytes) != 0) {
-    throw std::bad_alloc();
-  }
+  void* const memory = ::operator new(bytes, std::align_val_t(alignment));
   advise_huge_pages(memory, bytes);
   return static_cast<char*>(memory);
+}
+
+void release(void* memory, Index alignment) {
+  ::operator delete(memory, std::align_val_t(alignment));
 }
 
 }  // namespace
@@ -48,7 +48,7 @@ struct Scratch::Arena {
   char* data = nullptr;
   Index used = 0;
 
-  ~Arena() { std::free(data); }
+  ~Arena() { release(data, kHugePage); }
 
   static Arena& of_thread() {
     thread_local Arena arena;
@@ -67,7 +67,7 @@ Scratch::~Scratch() {
   arena_.used = mark_;
   while (Block* const block = blocks_) {
     blocks_ = block->next;
-    std::free(block);
+    release(block, kCacheLine);
   }
 }
 

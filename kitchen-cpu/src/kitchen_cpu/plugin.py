@@ -7,7 +7,7 @@ import os
 
 import torch
 
-from kitchen.backend import Backend, Kernel, hookimpl
+from kitchen.backend import Backend, Kernel, cpu_capabilities, hookimpl
 
 KITCHEN_API = 1
 
@@ -31,11 +31,11 @@ def _instruction_set() -> str:
     return _forced() or supported[0]
 
 
-def _probe() -> None:
+def _probe() -> str | None:
     from kitchen_cpu.threads import share_torch_threads
 
     _instruction_set()
-    share_torch_threads()
+    return share_torch_threads()
 
 
 def _kernels() -> list[Kernel]:
@@ -47,7 +47,7 @@ def _kernels() -> list[Kernel]:
     # Plain C++ is slower than PyTorch, so unless asked for it serves only deterministic mode.
     if _instruction_set() == "generic" and not _forced():
         return kernels.table(launcher, priority=-1)
-    ranked = ranking.ranked(kernels.table(launcher), torch.cpu.get_capabilities())
+    ranked = ranking.ranked(kernels.table(launcher), cpu_capabilities())
     return untested.marked(ranked, _instruction_set())
 
 

@@ -6,9 +6,7 @@ import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
-
-from kitchen.backend import Kernel, digest_of_files
+from kitchen.backend import Kernel, cpu_capabilities, digest_of_files
 from kitchen_cpu import _native, dot_units
 
 
@@ -31,5 +29,5 @@ def marked(kernels: Iterable[Kernel], instruction_set: str) -> list[Kernel]:
 def fingerprint(instruction_set: str) -> str:
     """Name the processor, the instruction set and the build."""
     build = digest_of_files([Path(_native.__file__), *Path(__file__).parent.glob("*.py")])
-    processor = torch.cpu.get_capabilities().get("cpu_name", "unknown processor")
+    processor = cpu_capabilities().get("cpu_name", "unknown processor")
     return f"{processor}, {instruction_set} kernels, build {build}"
