@@ -22,10 +22,9 @@ def refusal(function, *args, **kwargs):
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 REFUSED = {
     "activation": ("llama", {"hidden_act": "mish"}, ["layers.0.mlp.act_fn", "`mish`"]),
-    "inline": ("gemma2", {"attn_implementation": "eager"}, ["Gemma2ForCausalLM uses", "`tanh`"]),
-    "router": ("mixtral", {"num_local_experts": 2}, ["model.layers.0.mlp.gate", "`_softmax`"]),
+    "inline": ("diffllama", {}, ["DiffLlamaAttention at model.layers.0.self_attn", "`exp`"]),
+    "router": ("phimoe", {"num_local_experts": 4}, ["model.layers.0.mlp.router", "`_softmax`"]),
     "tables": ("llama", {"rope_parameters": DYNAMIC}, ["model.rotary_emb", "longest sequence"]),
-    "sinks": ("gpt_oss", {"num_local_experts": 4}, ["model.layers.0.self_attn", "`bmm`"]),
     "positions": ("bart", {"decoder_layers": 1}, ["model.decoder", "left padding"]),
     "own attention": ("openai-gpt", {}, ["transformer.h.0.attn", "`_softmax`"]),
 }
@@ -67,6 +66,7 @@ UNCOVERED = {
     "`div` by a Python number": lambda x: x / 3,
     "random numbers": lambda x: x * torch.rand_like(x),
     "`mean`": lambda x: x * x.mean().item(),
+    "`mul` of complex numbers": lambda x: (x.cfloat() * (x + 1).cfloat()).real,
     "`sum` for a gradient": lambda x: x * x[:1],
     "`index_put` that accumulates": lambda x: x[[0, 0], [1, 1]],
 }

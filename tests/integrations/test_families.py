@@ -10,7 +10,10 @@ import kitchen
 from integrations.conftest import error
 
 LLAMA = {"rms_norm": 5, "rotary": 2, "swiglu": 2}
+ROUTED = {"rms_norm": 5, "rotary": 2, "silu": 2}
+# PyTorch's grouped product has no float64.
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "experts_implementation": "eager"}
+CAPS = {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 1.5}
 
 # The family, its options, and its norms, RoPE and MLPs in one forward pass through two layers.
 FAMILIES = {
@@ -20,7 +23,7 @@ FAMILIES = {
     "qwen2": ("qwen2", {}, LLAMA),
     "qwen3": ("qwen3", {}, LLAMA | {"rms_norm": 9}),
     "gemma": ("gemma", {}, {"rms_norm": 5, "rotary": 2, "geglu": 2}),
-    "gemma2": ("gemma2", {}, {"rms_norm": 9, "rotary": 2, "geglu": 2}),
+    "gemma2": ("gemma2", CAPS, {"rms_norm": 9, "rotary": 2, "geglu": 2}),
     "gemma3": ("gemma3_text", {}, {"rms_norm": 13, "rotary": 2, "geglu": 2}),
     "t5": ("t5", {}, {"rms_norm": 12}),
     "flan-t5": ("t5", {"feed_forward_proj": "gated-gelu"}, {"rms_norm": 12, "geglu": 4}),
@@ -30,8 +33,8 @@ FAMILIES = {
     "cohere": ("cohere", {}, {"layer_norm": 3, "rotary": 2, "swiglu": 2}),
     "olmo": ("olmo", {}, {"layer_norm": 5, "rotary": 2, "swiglu": 2}),
     "gpt-neox": ("gpt_neox", {"rotary_pct": 0.5}, {"layer_norm": 5, "rotary": 2, "gelu": 2}),
-    "mixtral": ("mixtral", EXPERTS, {"rms_norm": 5, "rotary": 2, "silu": 8}),
-    "gpt-oss": ("gpt_oss", EXPERTS, {"rms_norm": 5, "rotary": 2}),
+    "mixtral": ("mixtral", EXPERTS, ROUTED),
+    "gpt-oss": ("gpt_oss", EXPERTS, {"rms_norm": 5, "rotary": 2, "silu": 2}),
 }
 
 
@@ -39,11 +42,14 @@ def assert_calls(calls, model, name):
     """Besides the family's own ops, every linear, embedding and attention must be Kitchen's."""
     counts = Counter(call.op for call in calls)
     kinds = Counter(type(module).__name__ for module in model.modules())
+    # Each layer of a mixture looks its tokens up twice. Two to four experts have two products each.
+    mixtures = 2 * (FAMILIES[name][1] is EXPERTS)
     # The loss sums with one more product.
-    assert counts.pop("linear") == kinds["Linear"] + kinds["Conv1D"] + counts["logp"]
+    of_experts = counts.pop("linear") - kinds["Linear"] - kinds["Conv1D"] - counts["logp"]
+    assert of_experts in range(4 * mixtures, 8 * mixtures + 1, 2)
     assert counts.pop("logp", 0) == ("t5" not in name)
-    assert counts.pop("embedding") == {"gpt2": 2, "t5": 4, "flan-t5": 4}.get(name, 1)
-    assert counts.pop("attention", 0) == (0 if name in ("t5", "flan-t5", "gpt-oss") else 2)
+    assert counts.pop("embedding") == {"gpt2": 2, "t5": 4, "flan-t5": 4}.get(name, 1 + 2 * mixtures)
+    assert counts.pop("attention", 0) == (0 if "t5" in name else 2)
     assert counts.pop("rotary_tables", 0) == ("rotary" in counts)
     assert counts == FAMILIES[name][2]
 
@@ -79,7 +85,7 @@ def test_logits_and_gradients_agree_with_float64(name, build, ids):
 def test_deterministic_mode_agrees_with_float64_or_refuses(name, build, ids):
     family, options, _ = FAMILIES[name]
     model = build(family, **options)
-    if name in ("gemma2", "t5", "flan-t5", "mixtral", "gpt-oss"):
+    if "t5" in name:
         with pytest.raises(kitchen.NoKernelError, match="cannot cover"):
             kitchen.patch(model, deterministic="portable")
         return

@@ -209,3 +209,15 @@ def test_a_sliding_cache_with_inner_padding_is_refused(pair, ids):
     mask[0, -2:] = 0
     with pytest.raises(kitchen.NoKernelError, match="pad on the left"):
         patched.generate(ids, attention_mask=mask, max_new_tokens=2, min_new_tokens=2)
+
+
+def test_a_cache_that_drops_keys_which_the_mask_shows_is_refused(pair, ids):
+    from transformers import DynamicCache
+
+    _, patched = pair("llama", "portable")
+    config = copy.deepcopy(patched.config)
+    config.sliding_window = 3
+    cache = DynamicCache(config=config)
+    patched(ids[:, :5], cache=cache)
+    with pytest.raises(kitchen.NoKernelError, match="drops keys which the model's mask shows"):
+        patched(ids[:, 5:], cache=cache)

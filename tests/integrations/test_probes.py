@@ -146,7 +146,7 @@ def test_other_norms_are_left():
     shifted = wide(lambda self, x: rms(x) * self.weight + self.shift)
     assert_left(with_forward(Norm, shifted, True), "ordinary values")
     assert_left(nn.LayerNorm((4, 4)), "[4, 4]")
-    assert_left(nn.GroupNorm(1, WIDTH), "fails on a probe")
+    assert_left(nn.GroupNorm(1, WIDTH), "groups of channels")
     assert_left(nn.BatchNorm1d(WIDTH), "more tensors")
     assert_left(nn.LazyBatchNorm1d(), "no shape yet")
     assert_left(nn.utils.parametrizations.weight_norm(nn.LayerNorm(WIDTH)), "parametrized")
@@ -423,12 +423,17 @@ def rope(partner, trailing=False):
     return apply
 
 
+def regrouping(x, cos, sin, position_ids=None):
+    return rope(split_half)(torch.cat((x[..., ::2], x[..., 1::2]), -1), cos, sin)
+
+
 @pytest.mark.parametrize(
     ("function", "spread", "detail"),
     [
         (rope(split_half), twice, "rotary"),
         (rope(split_half, trailing=True), twice, "rotary"),
         (rope(interleave), neighbours, "rotary, interleaved"),
+        (regrouping, twice, "rotary, regrouped"),
     ],
 )
 def test_rope_variants(function, spread, detail, monkeypatch):
@@ -441,12 +446,16 @@ def moves_the_rest(x, cos, sin):
     return torch.cat((rotated[..., :8], -rotated[..., 8:]), -1)
 
 
+def indexed(x, cos, sin, position_ids=None):
+    return rope(split_half)(x, cos if position_ids is None else cos[position_ids], sin)
+
+
 ROPE_LOOK_ALIKES = {
     "the other way round": (rope(lambda x: -split_half(x)), twice, "ordinary values"),
     "tables for the other pairing": (rope(split_half), neighbours, "ordinary values"),
     "unequal halves": (rope(split_half), lambda a: torch.cat((a, 2 * a), -1), "ordinary values"),
     "the rest is changed": (moves_the_rest, twice, "wider than the table"),
-    "indexed tables": (lambda x, cos, sin, position_ids=None: x, twice, "position_ids"),
+    "indexed tables": (indexed, twice, "takes (x, cos, sin, position_ids)"),
     "complex tables": (lambda x, freqs_cis: x, twice, "takes (x, freqs_cis)"),
 }
 

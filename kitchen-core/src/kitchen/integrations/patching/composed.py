@@ -6,11 +6,12 @@ rounds once.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from kitchen.dispatch.autograd import will_differentiate
 from kitchen.ops.activation import add_op, silu_op
@@ -33,11 +34,32 @@ _TANH = tuple(
     )
 )
 _TANH_RANGE = 0.625
+# A soft cap takes all the logits at once, and its formula has several temporaries.
+_ELEMENTS_AT_A_TIME = 1 << 22
 
 
 def _sigmoid(x: Tensor) -> Tensor:
     x = x.clamp(-_SATURATED, _SATURATED)
     return torch.where(x.abs() < _FLAT, 0.5, silu_op.call(x) / x)
+
+
+def _tanh(x: Tensor) -> Tensor:
+    size, square = x.abs(), x * x
+    near = square * _TANH[0]
+    for coefficient in _TANH[1:]:
+        near.add_(coefficient).mul_(square)
+    far = (1 - 2 * _sigmoid(-2 * size)) * x.sign()
+    return torch.where(size <= _TANH_RANGE, near.mul_(x).add_(x), far)
+
+
+def _in_parts(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    if is_compiling() or x.numel() <= _ELEMENTS_AT_A_TIME:
+        return function(x)
+    result = x.new_empty(x.shape)
+    parts = (each.flatten().split(_ELEMENTS_AT_A_TIME) for each in (result, x))
+    for target, source in zip(*parts, strict=True):
+        target.copy_(function(source))
+    return result
 
 
 class _Sigmoid(torch.autograd.Function):
@@ -56,12 +78,7 @@ class _Sigmoid(torch.autograd.Function):
 class _Tanh(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        size, square = x.abs(), x * x
-        near = square * _TANH[0]
-        for coefficient in _TANH[1:]:
-            near.add_(coefficient).mul_(square)
-        far = (1 - 2 * _sigmoid(-2 * size)) * x.sign()
-        result = torch.where(size <= _TANH_RANGE, near.mul_(x).add_(x), far)
+        result = _in_parts(_tanh, x)
         ctx.save_for_backward(result)
         return result
 
@@ -72,19 +89,23 @@ class _Tanh(torch.autograd.Function):
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    result: Tensor = _Sigmoid.apply(widen(x))  # type: ignore[no-untyped-call]
-    return result.to(x.dtype)
+    return _Sigmoid.apply(widen(x)).to(x.dtype)
 
 
 def tanh(x: Tensor) -> Tensor:
-    result: Tensor = _Tanh.apply(widen(x))  # type: ignore[no-untyped-call]
-    return result.to(x.dtype)
+    return _Tanh.apply(widen(x)).to(x.dtype)
 
 
 def divided(x: Tensor, number: float) -> Tensor:
     """Given the number itself, a device would multiply by its reciprocal."""
     wide = widen(x)
     return (wide / wide.new_full((), number)).to(x.dtype)
+
+
+def complex_product(x: Tensor, y: Tensor) -> Tensor:
+    """Each real product is rounded, where PyTorch's vector code may fuse one with the sum."""
+    (a, b), (c, d) = (torch.view_as_real(each.resolve_conj()).unbind(-1) for each in (x, y))
+    return torch.view_as_complex(torch.stack((a * c - b * d, a * d + b * c), -1))
 
 
 def spread(x: Tensor, shape: Sequence[int]) -> Tensor:

@@ -37,7 +37,7 @@ _SMOOTH = frozenset(
 )
 # These run, but only a replacement that lists them in its `operators` can be confirmed.
 _ACCOUNTABLE = frozenset(
-    "clamp clamp_min clamp_max mm addmm bmm mv _softmax max logsumexp cos sin".split()  # noqa: SIM905
+    "clamp clamp_min clamp_max mm addmm bmm mv _softmax max logsumexp cos sin polar".split()  # noqa: SIM905
 )
 SIZES = frozenset({"shape", "size", "numel", "len"})
 
@@ -250,6 +250,8 @@ def _close(
             continue
         if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
             return False
+        if theirs.is_complex():
+            ours, theirs = (torch.view_as_real(each).flatten(-2) for each in (ours, theirs))
         size = theirs.detach().double().abs()
         error = (ours.detach().double() - theirs.detach().double()).abs()
         if not (error <= tolerance * (size + size.square().mean(-1, keepdim=True).sqrt())).all():

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -26,35 +26,42 @@ from kitchen.ops.product import linear
 #: It gets PyTorch's function and the call's arguments. With None it leaves the call to that.
 _Substitute = Callable[..., Any]
 
+#: How much is replaced. Each includes those before it:
+#: gradients   what broadcasts, so that its gradient is summed in Kitchen's order. No value changes
+#: elements    what works element by element
+#: rows        what works along a token's own row
+Reach = Literal["gradients", "elements", "rows"]
+
 
 class Substitution(TorchFunctionMode):
-    """Replaces what works element by element.
+    """`tokens` are the sizes of the axes that count tokens, which the reach "rows" needs.
 
-    `tokens` are the sizes of the axes that count tokens. Given those, it also replaces what works
-    along a token's own row. A sum across tokens has no order that padding would not change.
+    A sum across tokens is not replaced: it has no order that padding would not change.
     """
 
-    def __init__(self, tokens: tuple[int, ...] | None = None) -> None:
+    def __init__(self, reach: Reach, tokens: tuple[int, ...] = ()) -> None:
         super().__init__()
-        self.tokens = tokens
+        self._substitutes = _BROADCASTING if reach == "gradients" else _ELEMENTWISE
+        self._tokens = tokens if reach == "rows" else ()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        substitute = _ELEMENTWISE.get(func)
-        along_rows = _ALONG_ROWS.get(func) if self.tokens is not None else None
-        if (substitute or along_rows) and args and _is_plain(args[0]) and "out" not in kwargs:
-            if along_rows and self._has_rows(args[0]):
-                substitute = along_rows
-            result = substitute(func, *args, **kwargs) if substitute else None
-            if result is not None:
-                return result
+        substitute = self._substitutes.get(func)
+        if self._tokens and func in _ALONG_ROWS and args and self._has_rows(args[0]):
+            substitute = _ALONG_ROWS[func]
+        if substitute and args and "out" not in kwargs:
+            takes_complex = substitute is _multiply and _is_complex(args[0])
+            if takes_complex or _is_plain(args[0]):
+                result = substitute(func, *args, **kwargs)
+                if result is not None:
+                    return result
         return func(*args, **kwargs)
 
     def _has_rows(self, x: Tensor) -> bool:
-        for tokens in (self.tokens or (), (math.prod(self.tokens or ()),)):
-            if x.ndim > len(tokens) > 0 and x.shape[: len(tokens)] == tokens:
-                return True
-        return False
+        return any(
+            x.ndim > len(tokens) and x.shape[: len(tokens)] == tokens
+            for tokens in (self._tokens, (math.prod(self._tokens),))
+        )
 
 
 def suspended() -> contextlib.AbstractContextManager[Any]:
@@ -66,6 +73,10 @@ def suspended() -> contextlib.AbstractContextManager[Any]:
 
 def _is_plain(x: Any) -> bool:
     return type(x) in PLAIN_WEIGHTS and x.dtype in KERNEL_DTYPES
+
+
+def _is_complex(x: Any) -> bool:
+    return type(x) in PLAIN_WEIGHTS and x.dtype == torch.complex64
 
 
 def _is_last(x: Tensor, dim: object) -> bool:
@@ -99,6 +110,16 @@ def _broadcasting(func: Any, x: Tensor, other: Any = None, **options: Any) -> An
         return None
     shape = torch.broadcast_shapes(x.shape, other.shape)
     return func(composed.spread(x, shape), composed.spread(other, shape))
+
+
+def _expand(func: Any, x: Tensor, *sizes: Any, **options: Any) -> Tensor | None:
+    return composed.spread(x, func(x, *sizes, **options).shape) if will_differentiate(x) else None
+
+
+def _multiply(func: Any, x: Tensor, other: Any = None, **options: Any) -> Any:
+    if _is_complex(x):
+        return composed.complex_product(x, other) if _is_complex(other) else None
+    return _broadcasting(func, x, other, **options)
 
 
 def _divide(func: Any, x: Tensor, other: Any = None, **options: Any) -> Any:
@@ -160,17 +181,23 @@ def _spellings(table: dict[str, _Substitute]) -> dict[Any, _Substitute]:
     }
 
 
-_ELEMENTWISE = _spellings(
+_BROADCASTING = _spellings(
+    {
+        "add add_ sub sub_ mul mul_ div div_": _broadcasting,
+        "expand expand_as": _expand,
+        "__getitem__": _index,
+    }
+)
+_ELEMENTWISE = _BROADCASTING | _spellings(
     {
         "sigmoid": _sigmoid,
         "tanh": _tanh,
         "silu": _silu,
         "gelu": _gelu,
         "square": _square,
-        "add add_ sub sub_ mul mul_": _broadcasting,
+        "mul": _multiply,
         "div": _divide,
         "div_": _divide_in_place,
-        "__getitem__": _index,
     }
 )
 _ALONG_ROWS = _spellings(

@@ -55,6 +55,11 @@ def describe(request: dict[str, Any], packed: Tensor | None, exact: bool) -> Vis
         if not is_compiling() and mask.all():
             mask = None
     if exact and dropped:
+        if window is None or keys - queries < window - 1:
+            raise NoKernelError(
+                "deterministic mode cannot cover a cache that drops keys which the model's mask"
+                " shows: pass a `DynamicCache()` that was made without the config"
+            )
         return _after_dropping(mask, dropped, keys, window)
     # Kitchen's window does not count padding, and transformers' does.
     if not exact and window and mask is not None and (mask[:, :-1] > mask[:, 1:]).any():

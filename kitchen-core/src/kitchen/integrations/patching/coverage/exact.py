@@ -24,6 +24,8 @@ _EXACT = """
 # IEEE 754 fixes the result of one such operation. PyTorch's `sqrt` may come from a vendor library.
 _CORRECTLY_ROUNDED = "add sub rsub mul div _to_copy"
 _SAME_EVERYWHERE = frozenset((_EXACT + _CORRECTLY_ROUNDED).split())
+# For complex numbers each of these is several operations, which only some machines fuse.
+_OF_BOTH_PARTS = ("mul", "div", "abs", "sgn")
 
 
 def objection(
@@ -46,6 +48,8 @@ def objection(
         return None
     if operator.namespace != "aten" or name not in _SAME_EVERYWHERE:
         return f"`{name}`"
+    if name in _OF_BOTH_PARTS and any(isinstance(t, Tensor) and t.is_complex() for t in args):
+        return f"`{name}` of complex numbers"
     if name in ("add", "sub", "rsub") and kwargs.get("alpha", [*args, 1][2]) != 1:
         return f"`{name}` with `alpha`"  # Only some machines fuse the product with the sum.
     if name == "div" and portable and not isinstance(args[1], Tensor):

@@ -252,7 +252,7 @@ class _Formula(Replacement):
 
     @property
     def operators(self) -> frozenset[str]:
-        return frozenset({"bmm", "_softmax", *(("max", "logsumexp") if self.sinks else ())})
+        return frozenset({"bmm", "_softmax", "max", "logsumexp"})
 
     def build(self, stock: Function) -> Function:
         def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Any) -> Any:

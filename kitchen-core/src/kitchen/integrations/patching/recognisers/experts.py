@@ -61,18 +61,27 @@ class Experts(Replacement):
             # the weights on each call. Only a guarantee is worth that.
             if not is_deterministic() and (not x.is_cpu or is_compiling() or is_autocasting()):
                 return stock(module, *args)
-            if not (reason := _obstacle(module, x, chosen)):
-                counts = torch.bincount(chosen.flatten()).tolist()
-                if not counts:
-                    return torch.zeros_like(x)
-                if len(counts) <= len(module.down_proj):
-                    with suspended():
-                        return _mix(module, x, chosen, weights, counts)
-                reason = "a token is sent to an expert that it does not hold"
-            refuse_if_deterministic(module, reason)
-            return stock(module, *args)
+            return (_run_uncompiled if is_compiling() else _run)(stock, module, x, chosen, weights)
 
         return forward
+
+
+def _run(stock: Function, module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Any:
+    if not (reason := _obstacle(module, x, chosen)):
+        counts = torch.bincount(chosen.flatten()).tolist()
+        if not counts:
+            return torch.zeros_like(x)
+        if len(counts) <= len(module.down_proj):
+            with suspended():
+                return _mix(module, x, chosen, weights, counts)
+        reason = "a token is sent to an expert that it does not hold"
+    refuse_if_deterministic(module, reason)
+    return stock(module, x, chosen, weights)
+
+
+# Dynamo would compile again for each new list of counts. Unlike `torch.compiler.disable`, this
+# does not import it.
+_run_uncompiled = torch._disable_dynamo(_run)
 
 
 def _obstacle(module: Any, x: Tensor, chosen: Tensor) -> str | None:
@@ -98,7 +107,10 @@ def _mix(module: Any, x: Tensor, chosen: Tensor, weights: Tensor, counts: list[i
     # Unlike that of indexing, the gradient of `embedding` is summed in a fixed order.
     rows = _through_experts(module, embedding(order // chosen.shape[1], x), owners, counts, linear)
     rows = widen(embedding(order.argsort().view(chosen.shape), rows))
-    terms = (rows * composed.spread(widen(weights).unsqueeze(-1), rows.shape)).unbind(1)
+    weights = widen(weights).unsqueeze(-1)
+    if is_deterministic():
+        weights = composed.spread(weights, rows.shape)
+    terms = (rows * weights).unbind(1)
     return sum(terms[1:], terms[0]).to(x.dtype)
 
 
@@ -109,7 +121,7 @@ def _through_experts(
     rows = _project(module, _first(module), rows, counts, product)
     activate = module._apply_gate if module.has_gate else module.act_fn
     if product is linear and is_deterministic():
-        with Substitution():
+        with Substitution("elements"):
             rows = activate(rows)
     else:
         rows = activate(rows)
@@ -121,6 +133,8 @@ def _through_experts(
 
 def _project(module: Any, name: str, rows: Tensor, counts: list[int], product: Function) -> Tensor:
     stacked = getattr(module, name)
+    if not is_autocasting():  # As in transformers' grouped product.
+        rows = rows.to(stacked.dtype)
     weights = _each(stacked.mT if module.is_transposed else stacked)
     biases = _each(getattr(module, f"{name}_bias")) if module.has_bias else [None] * len(counts)
     busy = [expert for expert, count in enumerate(counts) if count]

@@ -11,28 +11,30 @@ import dis
 import functools
 import inspect
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from kitchen.integrations.patching.mode import is_deterministic
+from kitchen.integrations.patching.overlay import globals_read, names_used
 from kitchen.integrations.patching.recogniser import Function, Replacement, Site
 from kitchen.integrations.patching.recognisers import experts
-from kitchen.integrations.patching.substitution import Substitution, suspended
+from kitchen.integrations.patching.substitution import Reach, Substitution, suspended
 from kitchen.integrations.patching.verdicts import remembered
 
-_DIVISION = "/"
-_ELEMENTWISE = frozenset({"sigmoid", "tanh", "silu", "gelu", "square"})
+_DIVISION, _COMPLEX = "/", "view_as_complex"
+_ELEMENTWISE = frozenset({"sigmoid", "tanh", "silu", "gelu", "square", _COMPLEX})
 _ROUTING = frozenset({"topk", "softmax", "sum"})
-
-_Reach = Literal["elements", "rows"] | None
+# Latent attention gives all heads one rotated key.
+_SHARED_KEY = frozenset({"expand", "ALL_ATTENTION_FUNCTIONS"})
 
 
 @dataclass(frozen=True)
 class Inline(Replacement):
     """With no `reach`, it only keeps the substitution of an outer module out."""
 
-    reach: _Reach
+    reach: Reach | None
 
     @property
     def description(self) -> str:
@@ -46,10 +48,10 @@ class Inline(Replacement):
             if not is_deterministic():
                 return stock(module, *args, **kwargs)
             with suspended():
-                if reach is None:
+                if reach is None or (reach == "gradients" and not torch.is_grad_enabled()):
                     return stock(module, *args, **kwargs)
                 has_rows = reach == "rows" and args and isinstance(args[0], Tensor)
-                with Substitution(tuple(args[0].shape[:-1]) if has_rows else None):
+                with Substitution(reach, tuple(args[0].shape[:-1]) if has_rows else ()):
                     return stock(module, *args, **kwargs)
 
         return forward
@@ -72,7 +74,7 @@ def _is_model(module: nn.Module) -> bool:
     return hasattr(type(module), "main_input_name")
 
 
-def _reach(module: nn.Module, parents: tuple[nn.Module, ...]) -> _Reach:
+def _reach(module: nn.Module, parents: tuple[nn.Module, ...]) -> Reach | None:
     if experts.resembles(module):
         return None
     names = _names(type(module))
@@ -80,11 +82,11 @@ def _reach(module: nn.Module, parents: tuple[nn.Module, ...]) -> _Reach:
         experts.resembles(child) for owner in (module, *parents) for child in owner.children()
     ):
         return "rows"
-    # The gradient of a parameter that is broadcast is a sum.
-    scales = any(True for _ in module.parameters(recurse=False)) and module._modules
-    if names & _ELEMENTWISE or scales or (_DIVISION in names and _is_model(module)):
+    if names & _ELEMENTWISE or (_DIVISION in names and _is_model(module)):
         return "elements"
-    return None
+    # A parameter beside the children is broadcast over the tokens, as a scale or a sink.
+    scales = any(True for _ in module.parameters(recurse=False)) and module._modules
+    return "gradients" if scales or names >= _SHARED_KEY else None
 
 
 @remembered
@@ -101,4 +103,7 @@ def _names(owner: type[nn.Module]) -> frozenset[str]:
         names.update(function.__code__.co_names)
         if any(step.argrepr in ("/", "/=") for step in dis.get_instructions(function)):
             names.add(_DIVISION)
+    # RoPE in complex numbers is a global function.
+    if any(_COMPLEX in names_used(f) for f in globals_read(owner.forward).values() if callable(f)):
+        names.add(_COMPLEX)
     return frozenset(names)

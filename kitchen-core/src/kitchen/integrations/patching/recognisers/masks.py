@@ -62,6 +62,52 @@ class Masks(Replacement):
         return forward
 
 
+@dataclass(frozen=True)
+class Outer(Replacement):
+    """A model round the stack, such as a multimodal one, that makes the masks or the positions."""
+
+    masks: bool
+    positions: bool
+
+    @property
+    def description(self) -> str:
+        return ""
+
+    def build(self, stock: Function) -> Function:
+        names, function = list(inspect.signature(stock).parameters)[1:], stock
+        if self.masks:
+            builder = _left_to_the_stack(globals_read(stock)[_FOR_GENERATE])
+            function = overlaid(stock, {_FOR_GENERATE: builder})
+        if not self.positions:
+            return function
+
+        def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+            if not is_deterministic():
+                return function(module, *args, **kwargs)
+            arguments = dict(zip(names, args, strict=False), **kwargs)
+            _fill_in_positions(arguments)
+            return function(module, **arguments)
+
+        return forward
+
+
+def _left_to_the_stack(stock: Function) -> Function:
+    """The stock function too returns the 2-D mask, where it does not know a kind of layer."""
+    names = list(inspect.signature(stock).parameters)
+
+    def build(*args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(names, args, strict=False), **kwargs)
+        if is_deterministic() and not _has_another_pattern(arguments):
+            return arguments["attention_mask"]
+        return stock(**arguments)
+
+    return build
+
+
+def _has_another_pattern(arguments: dict[str, Any]) -> bool:
+    return any(arguments.get(name) is not None for name in _OTHER_PATTERNS)
+
+
 def _cache(arguments: dict[str, Any]) -> Any:
     cache = arguments.get("cache")
     return arguments.get("past_key_values") if cache is None else cache
@@ -136,7 +182,7 @@ def _builder(stock: Function) -> Function:
         implementation, exact = arguments["config"]._attn_implementation, is_deterministic()
         if (
             implementation not in IMPLEMENTATIONS
-            or any(arguments.get(name) is not None for name in _OTHER_PATTERNS)
+            or _has_another_pattern(arguments)
             or (not exact and is_compiling())
             or not (state.mode or is_served(("attention",), arguments["inputs_embeds"].device))
         ):
@@ -183,26 +229,41 @@ class Generation(Replacement):
         return {_FOR_GENERATE: _MasksForGenerate}
 
 
-def _builders(forward: Function) -> dict[str, Function]:
-    if not set(_BUILDERS).intersection(names_used(forward)):
-        return {}
+def _builders(forward: Function, names: tuple[str, ...] = _BUILDERS) -> dict[str, Function]:
     return {
         name: function
         for name, function in globals_read(forward).items()
-        if name in _BUILDERS and function.__module__ == "transformers.masking_utils"
+        if name in names and function.__module__ == "transformers.masking_utils"
     }
 
 
-def recognise(site: Site) -> Masks | None:
-    return _confirm(type(site.module).forward)
+def _counts_positions(forward: Function) -> bool:
+    counts = bool({"arange", "cumsum"}.intersection(names_used(forward)))
+    return counts and "position_ids" in inspect.signature(forward).parameters
+
+
+def _holds_a_stack(module: nn.Module) -> bool:
+    return any(_confirm(type(child).forward) for child in module.modules())
+
+
+def recognise(site: Site) -> Masks | Outer | None:
+    module, forward = site.module, type(site.module).forward
+    if masks := _confirm(forward):
+        return masks
+    if not hasattr(type(module), "main_input_name"):
+        return None
+    outer = Outer(bool(_builders(forward, (_FOR_GENERATE,))), _counts_positions(forward))
+    if not (outer.masks or outer.positions) or not _holds_a_stack(module):
+        return None
+    outer.build(forward)
+    return outer
 
 
 @remembered
 def _confirm(forward: Function) -> Masks | None:
     if not _builders(forward):
         return None
-    takes_positions = "position_ids" in inspect.signature(forward).parameters
-    masks = Masks(takes_positions and bool({"arange", "cumsum"}.intersection(names_used(forward))))
+    masks = Masks(_counts_positions(forward))
     masks.build(forward)
     return masks
 
@@ -213,5 +274,4 @@ def recognise_generation(site: Site) -> Generation | None:
         return None
     if not isinstance(getattr(module, _FOR_GENERATE, None), Attribute | None):
         return None
-    stacks = (child for child in module.modules() if _builders(type(child).forward))
-    return Generation() if any(True for _ in stacks) else None
+    return Generation() if _holds_a_stack(module) else None

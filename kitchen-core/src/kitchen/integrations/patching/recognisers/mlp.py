@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kitchen.integrations.patching.forward import free_slot
+from kitchen.integrations.patching.forward import free_slot, has_hooks
 from kitchen.integrations.patching.probe import FLOATS, Probe, Trial, check_forward, value_trials
 from kitchen.integrations.patching.recogniser import Function, Replacement, Site
-from kitchen.integrations.patching.recognisers import activation, norm
+from kitchen.integrations.patching.recognisers import activation, norm, processor
 from kitchen.integrations.patching.stand_in import Opaque, Random, settings, stand_in
 from kitchen.integrations.patching.verdicts import remembered
 from kitchen.ops.activation import geglu_op, swiglu_op
@@ -75,7 +75,7 @@ class GatedMlp(Replacement):
             for name, kind in fused:
                 child = children.get(name)
                 # Someone swapped the activation, or wants to see it run.
-                if type(child) is not kind or _has_hooks(child):
+                if type(child) is not kind or has_hooks(child):
                     return stock(module, x)
             if second:
                 gate, up = children[first](x), children[second](x)
@@ -95,15 +95,6 @@ class GatedMlp(Replacement):
         return forward
 
 
-def _has_hooks(module: Any) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
-
-
 def _cast(hidden: Tensor, weight: object) -> Tensor:
     """Give `hidden` the weight's dtype, unless the weight is quantized."""
     if isinstance(weight, Tensor) and weight.dtype != hidden.dtype and weight.dtype in FLOATS:
@@ -114,7 +105,7 @@ def _cast(hidden: Tensor, weight: object) -> Tensor:
 def recognise(site: Site) -> GatedMlp | None:
     module = site.module
     widths = [found for child in module.children() if (found := _widths(child))]
-    if len(widths) not in (2, 3):
+    if len(widths) not in (2, 3) or processor.resembles(module):
         return None
     for *ups, (inner, _) in itertools.permutations(widths):
         outer = ups[0][0]

@@ -5,6 +5,7 @@ The module gets a copy of its own `forward` in which that name means Kitchen's o
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import itertools
@@ -30,6 +31,7 @@ from kitchen.integrations.patching.verdicts import remembered
 from kitchen.ops.rope import rotary_op
 
 _AXIS = "unsqueeze_dim"
+_POSITIONS = "position_ids"
 _ROPE_NAME = re.compile(r"apply.*(rotary|rope)")
 
 
@@ -40,6 +42,7 @@ class Rotation(Replacement):
     Attributes:
         layouts: Of the tables that it was confirmed with. They differ only in width.
         interleaved: Whether a channel pairs with its neighbour.
+        regrouped: Whether neighbours are first moved to the two halves, as in DeepSeek's models.
         trailing: Whether, of a head that is wider than the table, the last channels rotate.
         axis: Where the tables lack the head axis, unless the caller says.
         dtypes: The results' dtype for each pair of the inputs' and the tables'.
@@ -47,25 +50,27 @@ class Rotation(Replacement):
 
     layouts: tuple[Layout, ...]
     interleaved: bool
+    regrouped: bool
     trailing: bool
     axis: int
     dtypes: tuple[tuple[tuple[torch.dtype, torch.dtype], torch.dtype], ...]
 
     @property
     def description(self) -> str:
-        return "rotary, interleaved" if self.interleaved else "rotary"
+        return "rotary" + ", interleaved" * self.interleaved + ", regrouped" * self.regrouped
 
     def build(self, stock: Function) -> Function:
         rotary = rotary_op.call
-        names = tuple(_parameters(stock))
-        count = names.index("cos")
+        defaults = {name: p.default for name, p in inspect.signature(stock).parameters.items()}
+        names, regrouped = tuple(defaults), self.regrouped
+        count, axis_at = names.index("cos"), (*names, _AXIS).index(_AXIS)
         interleaved, trailing, usual_axis = self.interleaved, self.trailing, self.axis
         copies, widths = self.layouts[0].copies, tuple(layout.width for layout in self.layouts)
         dtypes = dict(self.dtypes)
 
         def rotate(*args: Any, **kwargs: Any) -> Any:
             if kwargs:
-                args = (*args, *[kwargs[name] for name in names[len(args) :] if name in kwargs])
+                args = (*args, *[kwargs.get(name, defaults[name]) for name in names[len(args) :]])
             q, k, cos, sin = args[0], args[count - 1], args[count], args[count + 1]
             dtype, shape = q.dtype, cos.shape
             wanted = dtypes.get((dtype, cos.dtype))
@@ -77,9 +82,11 @@ class Rotation(Replacement):
                 cos, sin = cos.narrow(2, 0, shape[2] // 2), sin.narrow(2, 0, shape[2] // 2)
             elif copies == "neighbours":
                 cos, sin = cos[..., ::2], sin[..., ::2]
-            axis = args[count + 2] if len(args) > count + 2 else usual_axis
+            axis = args[axis_at] if len(args) > axis_at else usual_axis
             if axis != 1 or shape[0] != 1:  # Otherwise they broadcast as they are.
                 cos, sin = cos.unsqueeze(axis), sin.unsqueeze(axis)
+            if regrouped:
+                q, k = _regrouped(q), _regrouped(k) if count == 2 else k
             offset = q.shape[3] - 2 * cos.shape[-1] if trailing else 0
             if wanted != dtype:  # Round once, to the stock function's dtype.
                 wide = torch.promote_types(dtype, wanted)
@@ -92,24 +99,28 @@ class Rotation(Replacement):
         return rotate
 
 
+def _regrouped(x: Tensor) -> Tensor:
+    return x.unflatten(3, (-1, 2)).mT.flatten(3)
+
+
 @dataclass(frozen=True)
 class Rope(Replacement):
-    """Replaces the `forward` that calls the global function `name`."""
+    """Replaces the `forward` that calls the global functions of these names."""
 
-    name: str
-    rotation: Rotation
+    rotations: tuple[tuple[str, Rotation], ...]
 
     @property
     def description(self) -> str:
-        return f"{self.rotation.description}, in place of {self.name}"
+        return "; ".join(f"{each.description}, in place of {name}" for name, each in self.rotations)
 
     @property
     def ops(self) -> tuple[str, ...]:
         return ("rotary",)
 
     def build(self, stock: Function) -> Function:
-        function = _unboxed(globals_read(stock)[self.name])
-        return overlaid(stock, {self.name: self.rotation.build(function)})
+        known = globals_read(stock)
+        ours = {name: rotation.build(_unboxed(known[name])) for name, rotation in self.rotations}
+        return overlaid(stock, ours)
 
 
 def recognise(site: Site) -> Rope | None:
@@ -117,19 +128,30 @@ def recognise(site: Site) -> Rope | None:
     functions = _rope_functions(forward)
     if not functions:
         return None
-    if len(functions) > 1:
-        raise UnconfirmedError(f"it chooses between {' and '.join(functions)}")
-    ((name, function),) = functions.items()
+    rope = Rope(tuple((name, _rotation(site, name, each)) for name, each in functions.items()))
+    overlaid(forward, {})
+    return rope
+
+
+def _rotation(site: Site, name: str, function: Function) -> Rotation:
     names = _parameters(function)
-    if [each for each in names if each != _AXIS][1:] not in _forms(names):
+    further = (_AXIS,) if _reads(function, _POSITIONS) else (_AXIS, _POSITIONS)
+    if [each for each in names if each not in further][1:] not in _forms(names):
         raise UnconfirmedError(f"{name} takes ({', '.join(names)}), and not (q, k, cos, sin)")
     tables = layouts(site)
     try:
-        rotation = _confirm(function, tables)
+        return _confirm(function, tables)
     except UnconfirmedError as error:
         raise UnconfirmedError(f"{name}: {error}") from error
-    overlaid(forward, {})
-    return Rope(name, rotation)
+
+
+@remembered
+def _reads(function: Function, parameter: str) -> bool:
+    """Some functions still take the positions, from the time when they indexed the tables."""
+    inner = inspect.unwrap(function)
+    if not inspect.isfunction(inner):
+        return True
+    return any(parameter in step.argrepr for step in dis.get_instructions(inner))
 
 
 def _forms(names: list[str]) -> tuple[list[str], ...]:
@@ -171,7 +193,8 @@ def _confirm(function: Function, tables: tuple[Layout, ...]) -> Rotation:
         raise UnconfirmedError(f"its `{_AXIS}` is {axis!r}, and not 1 or 2")
     probe = Probe(function, _trials(function, tables, axis))
     rotation = functools.partial(Rotation, tables, axis=axis, dtypes=probe.dtypes())
-    choices = itertools.product((False, True), (False, True))
+    pairings = ((False, False), (True, False), (False, True))
+    choices = ((*pairing, trailing) for pairing in pairings for trailing in (False, True))
     return probe.choose(itertools.starmap(rotation, choices), "rotary")
 
 
@@ -194,7 +217,8 @@ def _trials(function: Function, tables: tuple[Layout, ...], usual_axis: int) -> 
         ]
         # Unrelated cos and sin, different in each batch row, leave nothing to coincidence.
         cos_and_sin = [_repeated(random((2, 3, pairs), dtypes[1]), layout) for _ in range(2)]
-        return (*inputs, *cos_and_sin, *([axis] if _AXIS in names else []))
+        further = [axis if name == _AXIS else None for name in names[len(inputs) + 2 :]]
+        return (*inputs, *cos_and_sin, *further)
 
     for layout in tables:
         ordinary = arguments(layout)

@@ -29,7 +29,7 @@ class Tables(Replacement):
     """Replaces the whole `forward`.
 
     Attributes:
-        copies: Where each angle is stored again, as in `Layout`.
+        copies: Where each angle is stored again, as in `Layout`. Or "complex", for one table.
         scaled: Whether the module has a factor for both tables.
         follows_input: Whether the tables have the input's dtype, and not fp32.
         portable: The frequencies for deterministic mode, by the name of their buffer.
@@ -50,7 +50,7 @@ class Tables(Replacement):
 
     @property
     def operators(self) -> frozenset[str]:
-        return frozenset({"cos", "sin", "bmm"})
+        return frozenset({"cos", "sin", "polar", "bmm"})
 
     def build(self, stock: Function) -> Function:
         copies, scaled, follows_input = self.copies, self.scaled, self.follows_input
@@ -79,6 +79,8 @@ class Tables(Replacement):
             scaling = getattr(module, prefix + _SCALING) if scaled else 1.0
             width = 2 * frequencies.shape[0]
             cos, sin = rotary_tables_op.call(position_ids, frequencies, width, 1.0, scaling)
+            if copies == "complex":
+                return torch.view_as_complex(torch.stack((cos, sin), -1))
             return spread(cos, x.dtype), spread(sin, x.dtype)
 
         return forward
@@ -98,7 +100,8 @@ def _confirm(module: nn.Module) -> Tables:
     if "dynamic" in kinds or "longrope" in kinds:
         raise UnconfirmedError("its frequencies depend on the longest sequence of the batch")
     check_no_size_branches(forward, type(module))
-    forms = itertools.product(("halves", "neighbours", "none"), (True, False), (True, False))
+    copies = ("halves", "neighbours", "none", "complex")
+    forms = itertools.product(copies, (True, False), (True, False))
     scales = any(name.endswith(_SCALING) for name in settings(module))
     candidates = [Tables(*form) for form in forms if scales or not form[1]]
     tables = Probe(forward, _trials(module, len(names) == 3)).choose(candidates, "rotary_tables")
