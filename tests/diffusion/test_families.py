@@ -27,6 +27,8 @@ CALLS = {
     "ltx": (0, 0, 1, 2, 4, 0, 2),
     "pixart": (0, 0, 2, 0, 0, 1, 2),
 }
+#: Flux has three MLPs in its blocks. Wan has one there, and one for its text.
+GELUS = {"flux": 3, "wan": 2}
 MAIN = ("flux", "wan", "z-image")
 FAMILIES = [pytest.param(name, marks=() if name in MAIN else pytest.mark.slow) for name in CALLS]
 
@@ -44,6 +46,8 @@ def test_results_and_gradients_are_those_of_float64(family):
         found = run(model, family)
     assert tuple(counts(calls)[op] for op in OPS) == CALLS[family]
     assert error(found, expected) < 1e-6
+    if family in GELUS:
+        assert counts(calls)["gelu"] == GELUS[family]
 
     found_gradients = gradients(model, found)
     assert found_gradients.keys() == expected_gradients.keys()

@@ -121,6 +121,30 @@ def test_one_compiled_graph_serves_all_sizes():
     torch.compiler.reset()
 
 
+def test_a_pipeline_gives_the_same_latents():
+    absent = dict.fromkeys(("vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"))
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    pipeline = diffusers.FluxPipeline(scheduler, transformer=build("flux"), **absent)
+    given = inputs("flux")
+
+    def generate():
+        return pipeline(
+            prompt_embeds=given["encoder_hidden_states"],
+            pooled_prompt_embeds=given["pooled_projections"],
+            height=32,
+            width=48,
+            num_inference_steps=3,
+            generator=torch.Generator().manual_seed(0),
+            output_type="latent",
+        ).images
+
+    expected = generate()
+    kitchen.patch(pipeline.transformer)
+    with kitchen.trace() as calls:
+        assert error(generate(), expected) < 2e-6
+    assert counts(calls)["rms_rope"] == 3 * 3
+
+
 def test_export():
     model = build("flux")
     kitchen.patch(model)
@@ -225,6 +249,24 @@ def test_masks(shape, dtype):
     assert calls["attention"] == 2
 
 
+def test_a_sample_that_sees_no_key():
+    options = {"attention_mask": torch.tensor([[True], [False]]).expand(2, 11)}
+    _, calls = changed_and_patched("flux", id, "patch", joint_attention_kwargs=options)
+    assert calls["attention"] == 2
+
+
+def test_z_images_modulation_for_each_token():
+    block = build("z-image").layers[0]
+    x, (noisy, clean) = torch.randn(2, 5, HEADS * HEAD), torch.randn(2, 2, HEADS * HEAD)
+    table = torch.randn(2, 5, HEAD // 2, dtype=torch.complex64)
+    options = {"noise_mask": torch.eye(2, 5), "adaln_noisy": noisy, "adaln_clean": clean}
+    expected = block(x, None, table, **options)
+    kitchen.patch(block)
+    with kitchen.trace() as calls:
+        assert error(block(x, None, table, **options), expected) < 2e-6
+    assert counts(calls)["rms_rope"] == 1
+
+
 @before_and_after
 @each_family
 def test_lora(family, first):
@@ -317,15 +359,52 @@ def test_int8(family, dtype):
     assert error(found, expected) < 0.05
 
 
+@torch.no_grad()
+def test_an_int8_checkpoint_is_never_taken_for_floats(tmp_path):
+    from safetensors.torch import load_model
+
+    model = build("wan")
+    kitchen.patch(model, quantize="int8")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="quant_method"):
+        type(model).from_pretrained(tmp_path)
+    loaded = type(model).from_config(type(model).load_config(tmp_path)).eval()
+    kitchen.patch(loaded, quantize="int8")
+    load_model(loaded, tmp_path / "diffusion_pytorch_model.safetensors")
+    assert torch.equal(run(loaded, "wan"), run(model, "wan"))
+
+
+@pytest.mark.parametrize("family", ["flux", "wan"])
+def test_int8_projections_cannot_be_fused(family):
+    model = build(family)
+    kitchen.patch(model, quantize="int8")
+    with pytest.raises(RuntimeError, match="floating point"):
+        model.fuse_qkv_projections()
+
+
+@pytest.mark.parametrize("change", [offload_groups, offload_leaves, cast_layers])
+@torch.no_grad()
+def test_int8_layers_may_be_offloaded_afterwards(change):
+    model = build("flux")
+    kitchen.patch(model, quantize="int8")
+    expected = run(model, "flux")
+    change(model)
+    assert torch.equal(run(model, "flux"), expected)
+
+
 def test_int8_leaves_layers_that_a_hook_casts():
     model = build("flux")
     cast_layers(model)
     left = {entry.name for entry in kitchen.patch(model, quantize="int8").left}
     assert "transformer_blocks.0.attn.to_q" in left
-    offloaded = build("flux")
-    offload_leaves(offloaded)
+
+
+@pytest.mark.parametrize("change", [offload_groups, offload_leaves])
+def test_an_offloaded_model_is_not_quantized(change):
+    model = build("flux")
+    change(model)
     with pytest.raises(ValueError, match="hook of diffusers"):
-        kitchen.patch(offloaded, quantize="int8")
+        kitchen.patch(model, quantize="int8")
 
 
 @each_family

@@ -206,6 +206,36 @@ def test_a_source_file_that_has_changed_is_not_used(tmp_path, text, reason):
     assert reason in reasons
 
 
+# An activation after a projection
+
+
+def projected(self, x):
+    return functional.gelu(self.proj(x), approximate="tanh")
+
+
+def projected_and_gated(self, x):
+    first, second = self.proj(x).chunk(2, -1)
+    return first * functional.gelu(second)
+
+
+def activated_first(self, x):
+    return self.proj(functional.gelu(x))
+
+
+def projected_twice(self, x):
+    return functional.gelu(self.proj(self.proj(x)))
+
+
+@pytest.mark.parametrize(
+    ("forward", "served"),
+    [(projected, 1), (projected_and_gated, 0), (activated_first, 0), (projected_twice, 0)],
+)
+def test_only_an_activation_of_one_projection_is_replaced(forward, served):
+    module = type("Layer", (nn.Module,), {"forward": forward})()
+    module.proj = nn.Linear(WIDTH, WIDTH)
+    assert compare(module, (2, 5, WIDTH))[0]["gelu"] == served
+
+
 # RoPE
 
 
@@ -324,6 +354,22 @@ def test_a_function_that_is_not_rope_is_left(monkeypatch, function, reason):
     calls, reasons = compare(Attention(HeadsFirst()), *HEADS_FIRST)
     assert calls == {"rms_norm": 2, "attention": 1}
     assert f"{function.__name__}: {reason}" in reasons
+
+
+class Both:
+    def __call__(self, attn, q, k, cos, sin):
+        q, k = rope_twice(attn.norm_q(q), cos, sin)
+        return functional.scaled_dot_product_attention(q, k, k)
+
+
+def rope_twice(x, cos, sin):
+    return split_half(x, cos, sin), split_half(x, sin, cos)
+
+
+def test_a_function_with_two_results_is_left():
+    calls, reasons = compare(Attention(Both()), *HEADS_FIRST)
+    assert calls == {"rms_norm": 1, "attention": 1}
+    assert "rope_twice: it does not return one tensor" in reasons
 
 
 # Attention

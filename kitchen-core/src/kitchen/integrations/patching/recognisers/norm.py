@@ -151,6 +151,8 @@ def _epsilons(module: nn.Module) -> list[str]:
 def _confirm(module: nn.Module) -> Norm:
     if parametrize.is_parametrized(module):
         raise UnconfirmedError("its parameters are parametrized")
+    if type(module).forward is nn.GroupNorm.forward:  # UNets and VAEs are full of these.
+        raise UnconfirmedError("it normalises groups of channels, and not the last axis")
     check_forward(module)
     stock = type(module).forward
     template = stand_in(module, Random())
