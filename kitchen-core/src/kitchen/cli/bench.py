@@ -14,7 +14,7 @@ from rich.text import Text
 from kitchen.cli import options
 from kitchen.cli.output import UsageError, console, new_table, print_json, progress, unknown
 from kitchen.dispatch.meta import dtype_name
-from kitchen.integrations import model_rows
+from kitchen.integrations import block_rows, model_rows
 from kitchen.testing import benchmark
 from kitchen.testing.benchmark import catalog, chart, stored, tables
 from kitchen.testing.benchmark.catalog import NamedT
@@ -141,7 +141,8 @@ def _filtered(arguments: argparse.Namespace, rows: Sequence[NamedT]) -> list[Nam
 
 
 def _rows(arguments: argparse.Namespace, settings: benchmark.Settings) -> list[Row]:
-    rows = _filtered(arguments, benchmark.rows(model_rows.ROWS, settings.device))
+    models = (*model_rows.ROWS, *block_rows.ROWS)
+    rows = _filtered(arguments, benchmark.rows(models, settings.device))
     if settings.backends and not arguments.filters:
         rows = catalog.served_by(settings.backends, settings.device, rows)
         if not rows:

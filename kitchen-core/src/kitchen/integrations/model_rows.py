@@ -3,11 +3,11 @@
 import copy
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kitchen.dispatch.selection import NoKernelError
 from kitchen.dispatch.tracing import trace
@@ -93,32 +93,32 @@ def _train(model: Any, ids: Tensor) -> Callable[[], Tensor]:
 
 
 @dataclass(frozen=True)
-class ModelRow:
-    """One kind of work on one sequence. Each contender has its own copy of the model."""
+class PatchedRow:
+    """A module that is timed patched and stock. Each contender has its own copy."""
 
     label: str
-    work: Work
     tokens: int
     target: targets.Target
     peers: tuple[Peer, ...]
+    _: KW_ONLY
     long: bool = False
     headline: bool = False
     has_dtype: bool = True
     quantize: Literal["int8"] | None = None
 
-    @property
-    def name(self) -> str:
-        return f"SmolLM2 {self.label}"
-
-    def describe(self, dtype: torch.dtype) -> str:
-        return f"{demo.DEFAULT_MODEL} on one sequence of {self.tokens} tokens"
-
-    def measure(self, dtype: torch.dtype, settings: Settings, result: Result) -> None:
-        device, loaded = settings.device, _load(result)
-        ids = Tensors(dtype, device).indices(loaded.config.vocab_size, 1, self.tokens)
+    def race(
+        self,
+        loaded: nn.Module,
+        work: Callable[[Any, torch.dtype], Callable[[], Tensor]],
+        dtype: torch.dtype,
+        settings: Settings,
+        result: Result,
+    ) -> None:
+        """Fill in `result`. `work` takes a copy and its dtype, and returns the call to time."""
+        device = settings.device
 
         def copied(wanted: torch.dtype) -> Any:
-            model = copy.deepcopy(loaded).to(device).train(self.work is _train)
+            model = copy.deepcopy(loaded).to(device)
             # As `from_pretrained` does, this leaves the rotary frequencies in fp32.
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(wanted)
@@ -127,7 +127,7 @@ class ModelRow:
         patched = copied(dtype)
         try:
             patch(patched, deterministic=result.target.level, quantize=self.quantize)
-            run = self.work(patched, ids)
+            run = work(patched, dtype)
             with trace() as records:
                 held, ours = gauge.peak_if_possible(run, device)
         except NoKernelError as error:  # Only its message names the part that was refused.
@@ -140,10 +140,11 @@ class ModelRow:
         for peer in self.peers:
             if peer.name in settings.without or (peer is MATRIX and not has_units):
                 continue
-            model = copied({FP32: torch.float32, BF16: torch.bfloat16}.get(peer, dtype))
+            wanted = {FP32: torch.float32, BF16: torch.bfloat16}.get(peer, dtype)
+            model = copied(wanted)
             if peer is BF16:
                 patch(model, deterministic=result.target.level)
-            stock = self.work(model, ids)
+            stock = work(model, wanted)
             if close(
                 stock().float(), ours.float(), _QUANTIZED_AGREEMENT if self.quantize else None
             ):
@@ -159,15 +160,34 @@ class ModelRow:
         result.kitchen = Figure.of(samples)
 
 
-_INT8 = targets.Target(
+@dataclass(frozen=True)
+class ModelRow(PatchedRow):
+    """One kind of work on one sequence."""
+
+    work: Work
+
+    @property
+    def name(self) -> str:
+        return f"SmolLM2 {self.label}"
+
+    def describe(self, dtype: torch.dtype) -> str:
+        return f"{demo.DEFAULT_MODEL} on one sequence of {self.tokens} tokens"
+
+    def measure(self, dtype: torch.dtype, settings: Settings, result: Result) -> None:
+        loaded = _load(result).train(self.work is _train)
+        ids = Tensors(dtype, settings.device).indices(loaded.config.vocab_size, 1, self.tokens)
+        self.race(loaded, lambda model, _: self.work(model, ids), dtype, settings, result)
+
+
+INT8 = targets.Target(
     "A model with int8 layers", (targets.faster(1, "bf16"),), cpu_only=True, after=targets.DECODING
 )
 
 # Without matrix instructions, stock bf16 is several times slower than fp32 on many tokens.
 ROWS = [
-    ModelRow("prefill 512", _prefill, 512, targets.MODEL, (FP32, MATRIX), long=True),
-    ModelRow("training 512", _train, 512, targets.MODEL, (FP32, MATRIX), long=True),
-    ModelRow("decode 128", _decode, 128, targets.DECODING, (STOCK, FP32, MATRIX)),
-    ModelRow("int8 prefill 512", _prefill, 512, _INT8, (BF16, FP32), long=True, quantize="int8"),
-    ModelRow("int8 decode 128", _decode, 128, _INT8, (BF16, STOCK), quantize="int8"),
+    ModelRow("prefill 512", 512, targets.MODEL, (FP32, MATRIX), _prefill, long=True),
+    ModelRow("training 512", 512, targets.MODEL, (FP32, MATRIX), _train, long=True),
+    ModelRow("decode 128", 128, targets.DECODING, (STOCK, FP32, MATRIX), _decode),
+    ModelRow("int8 prefill 512", 512, INT8, (BF16, FP32), _prefill, long=True, quantize="int8"),
+    ModelRow("int8 decode 128", 128, INT8, (BF16, STOCK), _decode, quantize="int8"),
 ]
