@@ -83,11 +83,14 @@ def gpu(monkeypatch):
         "synchronize": gpu.synchronize,
         "device_index": gpu.device_index,
         "current_stream": lambda device: ("current stream", device),
+    }.items():
+        monkeypatch.setattr(torch.accelerator, name, stand_in)
+    for name, stand_in in {
         "reset_peak_memory_stats": lambda device: None,
         "memory_allocated": lambda device: 0,
         "max_memory_allocated": lambda device: 8 << 20,
     }.items():
-        monkeypatch.setattr(torch.accelerator, name, stand_in)
+        monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(gauge, "_resident_peak", None)
     return gpu
 

@@ -26,7 +26,7 @@ _PR_SET_THP_DISABLE, _PR_GET_THP_DISABLE = 41, 42
 
 def _resident() -> tuple[int, int]:
     """Return the peak of resident bytes, and how many of those now resident are mapped files."""
-    fields = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
+    fields = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text("latin-1")))
     return int(fields["VmHWM"]) << 10, int(fields["RssFile"]) << 10
 
 
@@ -54,7 +54,7 @@ def _resident_peak(run: Run) -> tuple[int, object]:
     try:
         # Freed memory that stayed resident would be used again unseen.
         ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text(_RESET_PEAK)
+        Path("/proc/self/clear_refs").write_text(_RESET_PEAK, "ascii")
         before, code_before = _resident()
     except (AttributeError, KeyError, OSError) as error:
         raise UnavailableError(f"the peak of resident memory cannot be reset: {error}") from error
@@ -67,10 +67,13 @@ def peak(run: Run, device: torch.device) -> tuple[int, object]:
     """Return the most bytes that a call held at once, and its results."""
     if device.type == "cpu":
         return _resident_peak(run)
-    torch.accelerator.reset_peak_memory_stats(device)
-    before = torch.accelerator.memory_allocated(device)
+    module = torch.get_device_module(device)  # torch.accelerator has these only from 2.9 on.
+    if not hasattr(module, "reset_peak_memory_stats"):
+        raise UnavailableError(f"torch keeps no peak of memory for {device.type}")
+    module.reset_peak_memory_stats(device)
+    before = module.memory_allocated(device)
     returned = run()
-    return torch.accelerator.max_memory_allocated(device) - before, returned
+    return module.max_memory_allocated(device) - before, returned
 
 
 def check_gauge(device: torch.device) -> None:
