@@ -4,6 +4,7 @@ import concurrent.futures
 import ctypes
 import importlib.metadata
 import subprocess
+import sys
 import types
 from pathlib import Path
 
@@ -127,6 +128,21 @@ def test_a_library_that_is_loaded_is_used_wherever_it_lies(library):
     assert libraries.load("libmock_driver.so")._handle == library._handle
     with pytest.raises(OSError, match="libno_such_driver"):
         libraries.load("libno_such_driver.so")
+
+
+@pytest.mark.parametrize(
+    ("name", "hip", "expected"),
+    [
+        ("libcuda.so.1", None, "nvcuda.dll"),
+        ("libamdhip64.so", "6.4.50101-9a6572ae7", "amdhip64_6.dll"),
+        ("libhiprtc.so", "7.1.51803", "hiprtc0701.dll"),
+    ],
+)
+def test_the_libraries_have_other_names_on_windows(monkeypatch, name, hip, expected):
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(ctypes, "CDLL", str)
+    assert libraries.load(name) == expected
 
 
 def test_the_whole_way_from_torchs_device_through_nvrtc(library, last, monkeypatch, tmp_path):

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -22,6 +23,8 @@ CLOSED_PIPE = 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return the exit code: 0 fine, 1 a check or target failed, 2 usage."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, a pipe has a code page.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _print_warning

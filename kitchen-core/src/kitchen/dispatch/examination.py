@@ -32,9 +32,23 @@ _SILENT_SECONDS = 600.0
 _LINES_KEPT = 200
 _LINES_SHOWN = 12
 # faulthandler begins with one of these, and prints the innermost frame first.
-_STACK_DUMP = re.compile(r"Fatal Python error|Timeout \(\d+:")
+_STACK_DUMP = re.compile(r"Fatal Python error|Windows fatal exception|Timeout \(\d+:")
 # Any other signal comes from a user, a scheduler or a machine that is out of memory.
 _FAULTS = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTRAP")
+# Windows has only exit codes. These tell of a fault.
+_WINDOWS_FAULTS = {
+    3: "abort()",
+    0x80000003: "a breakpoint",
+    0xC0000005: "an access violation",
+    0xC000001D: "an illegal instruction",
+    0xC0000094: "a division by zero",
+    0xC00000FD: "a stack overflow",
+    0xC0000374: "a corrupted heap",
+    0xC0000409: "abort()",
+}
+_WINDOWS_OUTSIDE = {0xC0000017: "a lack of memory", 0xC000013A: "Ctrl-C"}
+# Task Manager and taskkill, psutil, and Stop-Process. Python exits with 1 too, but says why.
+_WINDOWS_KILLED = (1, 15, 0xFFFFFFFF)
 _MODES = ("KITCHEN_BACKENDS", "KITCHEN_DETERMINISTIC", "PYTHONWARNINGS", "PYTHONINSPECT")
 # Container images set these. The reference would miss its bounds, and a right kernel be blamed.
 _TF32 = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE", "HIPBLASLT_ALLOW_TF32")
@@ -132,12 +146,14 @@ def _start() -> subprocess.Popen[bytes]:
     disabled = [name for name in registry.names_in("KITCHEN_DISABLE") if name != "reference"]
     environment["KITCHEN_DISABLE"] = ",".join(disabled)
     environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
+    environment["PYTHONIOENCODING"] = "utf-8:backslashreplace"
     return subprocess.Popen(
         [sys.executable, "-P", "-X", "faulthandler", "-m", _CHILD],
         env=environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # The parent may have no console.
     )
 
 
@@ -168,6 +184,11 @@ def _ending(code: int | None, output: list[str], request: Request) -> tuple[str,
         return f"was silent for {_SILENT_SECONDS:g} s{shown}", False
     if dumps and "Timeout" in output[dumps[-1]]:
         return f"hung for {request.case_seconds:g} s{shown}", False
+    if sys.platform == "win32":
+        if cause := _WINDOWS_FAULTS.get(code) or _WINDOWS_OUTSIDE.get(code):
+            return f"was ended by {cause}{shown}", code in _WINDOWS_OUTSIDE
+        if code in _WINDOWS_KILLED and not any("Traceback" in line for line in output):
+            return f"was ended with the code {code}{shown}", True
     if code >= 0:
         return f"exited with the code {code}{shown}", False
     name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import ctypes
+import sys
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_void_p
 from pathlib import Path
@@ -43,10 +44,11 @@ class Driver(abc.ABC):
     def version(self) -> str:
         """Return the level of its interface and, where Linux tells it, the driver's release."""
         level = str(self._number("DriverGetVersion"))
-        try:
-            return f"{level} ({Path('/sys/module', self._MODULE, 'version').read_text().strip()})"
-        except OSError:
-            return level
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                release = Path("/sys/module", self._MODULE, "version").read_text("utf-8")
+                return f"{level} ({release.strip()})"
+        return level
 
     @contextlib.contextmanager
     def entered(self, context: int) -> Iterator[None]:

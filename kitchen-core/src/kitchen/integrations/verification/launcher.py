@@ -22,10 +22,11 @@ from kitchen.integrations.verification.ranks import Folder, ending
 from kitchen.integrations.verification.running import could_not_run
 
 _PRELOADED = ("transformers.modeling_utils", "transformers.modeling_layers")
+_POLL_SECONDS = 0.2
 
 
 def main(folder: Folder, threads: int, method: str) -> None:
-    answers = os.fdopen(os.dup(1), "w")
+    answers = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # What a model prints must not pass for an answer.
     for name in _PRELOADED:
         importlib.import_module(name)
@@ -47,8 +48,7 @@ def _launch(folder: Folder, degree: int, threads: int, method: str, answers: int
         while running := [each.sentinel for each in processes if each.exitcode is None]:
             if any(each.exitcode for each in processes):
                 break
-            if 0 in wait([0, *running]):  # No line comes before the answer, so this is its end.
-                raise EOFError
+            _wait_for_any(running)
         codes = {rank: each.exitcode for rank, each in enumerate(processes) if each.exitcode}
     finally:
         for process in processes:
@@ -56,6 +56,18 @@ def _launch(folder: Folder, degree: int, threads: int, method: str, answers: int
                 process.kill()
                 process.join()
     return _causes(folder, degree, codes)
+
+
+def _wait_for_any(sentinels: list[int]) -> None:
+    """Raise if the input ends first. No line comes before the answer."""
+    if sys.platform == "win32":  # It cannot wait for such a pipe, but a look at a closed one fails.
+        import _winapi
+        import msvcrt
+
+        while not wait(sentinels, _POLL_SECONDS):
+            _winapi.PeekNamedPipe(msvcrt.get_osfhandle(0))
+    elif 0 in wait([0, *sentinels]):
+        raise EOFError
 
 
 def _causes(folder: Folder, degree: int, codes: dict[int, int]) -> list[str]:
@@ -69,7 +81,7 @@ def _causes(folder: Folder, degree: int, codes: dict[int, int]) -> list[str]:
     if not errors:
         return []
     rank = min(errors, key=lambda rank: errors[rank].stat().st_mtime_ns)
-    return [f"in rank {rank}, {errors[rank].read_text(errors='replace')}"]
+    return [f"in rank {rank}, {errors[rank].read_text('utf-8', 'replace')}"]
 
 
 def _error_file(folder: Folder, degree: int, rank: int) -> Path:
@@ -82,7 +94,7 @@ def _rank(rank: int, folder: Folder, degree: int, threads: int, answers: int | N
     try:
         sharding.run(folder, rank, degree, threads)
     except Exception as error:  # The caller shows it in a red cell.
-        _error_file(folder, degree, rank).write_text(could_not_run(error), errors="replace")
+        _error_file(folder, degree, rank).write_text(could_not_run(error), "utf-8", "replace")
         os._exit(1)  # Closing the group would wait for the other ranks.
 
 

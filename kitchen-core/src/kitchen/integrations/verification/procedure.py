@@ -134,7 +134,7 @@ def verify(
     if plan.other is not None:
         _check_against(plan.other, prompts is not None or tokens is not None, dtype, bool(stock))
         dtype, level = plan.other.dtype, level or plan.other.deterministic
-    if modes.parse(modes.state.mode).guarantee.name == "PORTABLE":  # Nothing inside can weaken it.
+    if modes.guarantee().name == "PORTABLE":  # Nothing inside can weaken it.
         if deterministic is not None and level != "portable":
             raise InputError(
                 "`deterministic` is 'invariant', but KITCHEN_DETERMINISTIC or a `with` block has"

@@ -15,6 +15,7 @@ from torch import nn
 from kitchen._version import __version__
 from kitchen.dispatch import registry
 from kitchen.dispatch.meta import dtype_name
+from kitchen.dispatch.processor import cpu_capabilities
 from kitchen.integrations.verification import digests
 from kitchen.integrations.verification.comparison import digests_of
 from kitchen.integrations.verification.recorder import Recording
@@ -67,7 +68,7 @@ def _machine(device: torch.device) -> dict[str, Any]:
     name_of = getattr(torch.get_device_module(device), "get_device_name", None)
     return {
         "system": f"{platform.system()} {platform.machine()}",
-        "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.processor(),
+        "cpu": cpu_capabilities().get("cpu_name") or platform.processor(),
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
         "device_name": name_of(device) if name_of else None,

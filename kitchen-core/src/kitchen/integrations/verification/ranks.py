@@ -28,9 +28,10 @@ from kitchen.integrations.verification.settings import Settings
 from kitchen.integrations.verification.tokens import Tokens
 
 _LAUNCHER = "kitchen.integrations.verification.launcher"
-_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+_LOOPBACK = {"linux": "lo", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo0")
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME")
 _LOG_LINES = 5
+_PARTING_SECONDS = 10
 NEEDS_CLOUDPICKLE = "To carry classes and hooks of your own script there: pip install cloudpickle"
 
 #: Each rank's run, for the cell that trains and for the one that decodes.
@@ -104,10 +105,10 @@ class Launcher:
     def _run(self, degree: int) -> Outcome:
         process, folder = self._started = self._started or self._start()
         assert process.stdin and process.stdout
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(OSError):  # On Windows, a closed pipe is no BrokenPipeError.
             print(degree, file=process.stdin, flush=True)
         if not (answer := process.stdout.readline()):
-            log = (folder.path / "log").read_text(errors="replace").splitlines()[-_LOG_LINES:]
+            log = (folder.path / "log").read_text("utf-8", "replace").splitlines()[-_LOG_LINES:]
             raise RuntimeError("\n".join([f"the ranks' launcher {ending(process.wait())}", *log]))
         if problems := json.loads(answer):
             return failed(*problems)
@@ -115,21 +116,25 @@ class Launcher:
         return [trained for trained, _ in runs], [decoded for _, decoded in runs]
 
     def _start(self) -> tuple[subprocess.Popen[str], Folder]:
-        temporary = tempfile.TemporaryDirectory(prefix="kitchen-verify-")
+        # Windows cannot delete a file that a dying rank still maps.
+        temporary = tempfile.TemporaryDirectory(
+            prefix="kitchen-verify-", ignore_cleanup_errors=True
+        )
         folder = Folder(Path(self._stack.enter_context(temporary)))
         folder.save("job", self._job)
         self._save_model(folder)
         environment = os.environ | dict.fromkeys(_INTERFACES, _LOOPBACK)
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        environment["PYTHONIOENCODING"] = "utf-8:backslashreplace"
         environment.setdefault("OMP_WAIT_POLICY", "passive")  # Ranks may outnumber the cores.
         threads, method = str(torch.get_num_threads()), _start_method(self._job.settings.device)
-        with (folder.path / "log").open("w") as log:
+        with (folder.path / "log").open("wb") as log:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", _LAUNCHER, folder.path, threads, method],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                text=True,
+                encoding="utf-8",
                 env=environment,
                 start_new_session=True,
             )
@@ -160,7 +165,14 @@ def ending(code: int) -> str:
 
 
 def _end(process: subprocess.Popen[str]) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)  # The ranks are in its group.
-    with contextlib.suppress(BrokenPipeError), process:
+    if sys.platform == "win32":  # There is no group to kill. At the end of its input, it ends them.
+        assert process.stdin
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            process.stdin.close()
+            process.wait(_PARTING_SECONDS)
+        process.kill()
+    else:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)  # The ranks are in its group.
+    with contextlib.suppress(OSError), process:
         pass  # This closes the pipes, and waits.

@@ -33,8 +33,8 @@ def beyond_the_caches(device: torch.device) -> int:
     sizes = {}
     for cache in Path("/sys/devices/system/cpu").glob("cpu*/cache/index3"):
         with contextlib.suppress(OSError, ValueError):
-            kibibytes = int((cache / "size").read_text().strip().removesuffix("K"))
-            sizes[(cache / "shared_cpu_list").read_text()] = kibibytes << 10
+            kibibytes = int((cache / "size").read_text("ascii").strip().removesuffix("K"))
+            sizes[(cache / "shared_cpu_list").read_text("ascii")] = kibibytes << 10
     return max(_LEAST_STREAMED_BYTES, 4 * sum(sizes.values()))
 
 

@@ -27,7 +27,7 @@ def _import_once() -> tuple[float, float]:
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
     # -P keeps a directory named `kitchen` in the working directory from being imported.
     command = [sys.executable, "-P", "-c", _PROGRAM]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, env=environment, capture_output=True, errors="replace")
     if done.returncode:
         raise RuntimeError(done.stderr.strip().rpartition("\n")[2])
     torch_seconds, kitchen_seconds = done.stdout.split()[-2:]

@@ -79,7 +79,7 @@ def cases(material: Material) -> Iterator[Case]:
 def read(path: Path) -> Digests:
     if not path.exists():
         return {}
-    stored = json.loads(path.read_text())
+    stored = json.loads(path.read_text("utf-8"))
     found = (stored.get("format_version"), stored.get("order"))
     if found != (FORMAT_VERSION, PORTABLE_ORDER):
         raise ValueError(
@@ -98,7 +98,8 @@ def write(path: Path, digests: Digests) -> None:
         return f" {json.dumps(op)}: {{\n" + ",\n".join(lines) + "\n }"
 
     head = f'{{"format_version": {FORMAT_VERSION}, "order": {json.dumps(PORTABLE_ORDER)}, "ops": {{'
-    path.write_text(head + "\n" + ",\n".join(map(block, sorted(digests))) + "\n}}\n")
+    text = head + "\n" + ",\n".join(map(block, sorted(digests))) + "\n}}\n"
+    path.write_text(text, "utf-8", newline="\n")
 
 
 def measure(case: Case, subject: Subject) -> dict[str, str]:
