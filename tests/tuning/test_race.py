@@ -180,7 +180,8 @@ def test_a_kernel_without_its_first_use_check_does_not_run(contest, silu_calls):
     assert "new" not in result.seconds
 
 
-def test_a_call_too_large_for_this_machine_is_left_out():
+def test_a_call_too_large_for_this_machine_is_left_out(contest):
+    contest.add("usual", 4e-3)
     call = describe_call(kitchen.silu, TensorMeta.contiguous((2**30, 2**28), torch.float32))
     report = kitchen.tune([Record("silu", "", "", call)], store=False)
     assert not any(result.seconds or result.failed for result in report.results)
