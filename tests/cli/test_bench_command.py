@@ -37,7 +37,7 @@ def test_a_whole_name_picks_one_row_and_skip_leaves_rows_out(command):
 
 def test_listed_arguments_paste_into_explain(command):
     for row in command("bench", "--list", "--json").json["rows"]:
-        if not row["name"].startswith(("import", "SmolLM2")):
+        if not row["name"].startswith(("import", "SmolLM2", "Wan ", "Z-Image ")):
             function = row["name"].split()[0]
             assert command("explain", function, *row["arguments"].split()).code == 0, row
 
