@@ -20,9 +20,10 @@ def _install() -> None:
         if error.name not in _OURS:
             raise
         _logger.warning(
-            "Kitchen is off: it is not installed in ComfyUI's Python, or is too old. In a clone of"
-            ' Kitchen, run `"%s" -m pip install ./kitchen-core ./kitchen-cpu`. The package named'
-            " `kitchen` on the Python package index is unrelated, and must not be installed.",
+            "Kitchen is off: it is not installed in ComfyUI's Python (%s), or is too old. Install"
+            " kitchen-core and a backend from a clone of Kitchen, as its docs/comfyui.md says. The"
+            " package named `kitchen` on the Python package index is unrelated, and must not be"
+            " installed.",
             sys.executable,
         )
         return

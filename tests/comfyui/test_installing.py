@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import kitchen
-from kitchen.backend import Backend, Kernel, hookimpl, ops, register, unregister
+from kitchen.backend import Backend, DeclinedError, Kernel, hookimpl, ops, register, unregister
 from kitchen.dispatch import registry
 from kitchen.integrations import comfyui
 
@@ -27,14 +27,14 @@ def state(ck):
 def plugin():
     """`plugin(*kernels, **fields)` registers a backend named "vendor"."""
 
-    def add(*kernels, devices=("cpu",), priority=200):
+    def add(*kernels, devices=("cpu",), priority=200, **fields):
         class Hooks:
             KITCHEN_API = 1
 
             @hookimpl
             def kitchen_backend(self):
                 return Backend(
-                    "vendor", devices=devices, priority=priority, kernels=lambda: kernels
+                    "vendor", devices=devices, priority=priority, kernels=lambda: kernels, **fields
                 )
 
         register(Hooks(), "vendor")
@@ -105,6 +105,15 @@ def test_the_core_alone_takes_nothing(ck, without_backends):
     assert "Install kitchen-cpu" in str(report)
 
 
+@pytest.mark.parametrize("reason", [None, "NVRTC cannot be loaded"])
+def test_it_says_when_the_accelerator_gains_nothing(plugin, monkeypatch, caplog, reason):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    plugin(Kernel(ops.adaln, ops.adaln.reference), devices=("cuda",), probe=lambda: reason)
+    assert ("cuda" in comfyui.install().ops) == (reason is None)
+    for line in ("No backend here serves cuda", f"backend 'vendor' is off: {reason}"):
+        assert (line in caplog.text) == (reason is not None)
+
+
 def test_it_takes_only_the_ops_and_devices_of_a_backend(ck, without_backends, plugin):
     def kernel(op, **fields):
         return Kernel(op, op.reference, **fields)
@@ -136,6 +145,20 @@ def test_the_error_of_a_kernel_reaches_the_caller(ck, plugin, kind, stage):
     plugin(Kernel(ops.adaln, **{stage: {"function": function, "prepare": prepare}[stage]}))
     with pytest.raises(kind, match=r"out of order \[in kernel 'vendor' for adaln"):
         ck.adaln(X, X, X)
+
+
+@pytest.mark.filterwarnings("ignore:Kitchen's kernel")
+@pytest.mark.parametrize("stage", ["first use", "prepare"])
+def test_a_kernel_that_drops_out_leaves_the_call_to_comfy_kitchen(ck, plugin, declined, stage):
+    """Even in a mode that allows no other kernel of Kitchen's."""
+
+    def prepare(call):
+        raise DeclinedError("it does not compile")
+
+    # No child process can import this plugin, so an untested kernel cannot have its check.
+    plugin(Kernel(ops.adaln, prepare=prepare, untested=stage == "first use"))
+    with kitchen.use("vendor"):
+        assert isinstance(declined(lambda: ck.adaln(X, X, X)), torch.Tensor)
 
 
 # Releases
@@ -173,14 +196,12 @@ def test_another_registry_is_refused(ck, monkeypatch):
 def test_an_op_whose_parameters_have_changed(ck, monkeypatch):
     eager = ck.backends.eager
     monkeypatch.setattr(eager, "adaln", lambda x, shift, scale, eps: x)
-    monkeypatch.setattr(eager, "rms_adaln", lambda x, scale, shift, eps, gate=None: "theirs")
+    monkeypatch.setattr(eager, "rms_adaln", lambda x, scale, shift, eps, gate=None: -x)
     report = comfyui.install()
-    assert "adaln" not in report.ops["cpu"]
-    assert "adaln is left alone" in str(report)
-
-    arguments = {"x": X, "scale": X, "shift": X, "eps": 1e-6}
-    assert ck.registry.get_capable_backend("rms_adaln", arguments) == "kitchen"
-    assert ck.registry.get_capable_backend("rms_adaln", arguments | {"gate": X}) == "eager"
+    for name in ("adaln", "rms_adaln"):
+        assert name not in report.ops["cpu"]
+        assert f"\n{name} is left alone" in str(report)
+    assert torch.equal(ck.rms_adaln(X, X, X), -X)
 
 
 # The custom node
@@ -207,7 +228,7 @@ def test_the_node_installs_and_logs(ck, caplog):
     ("absent", "message"),
     [
         ("comfy_kitchen", "comfy-kitchen is not installed"),
-        ("kitchen.integrations.comfyui", "pip install ./kitchen-core"),
+        ("kitchen.integrations.comfyui", "Install kitchen-core and a backend"),
     ],
 )
 def test_the_node_says_what_is_absent(monkeypatch, caplog, absent, message):

@@ -136,7 +136,10 @@ def _kernel_refusal(described: _Description) -> str | None:
         chosen = selection.route(call, *mode).choose(call)
         if chosen is None or not _is_better(chosen):
             return _NO_KERNEL
-        planned = plan.make_plan(call.op, key)
+        try:
+            planned = plan.make_plan(call.op, key)
+        except selection.NoKernelError as error:  # It dropped out, and the mode allows no other.
+            return str(error)
     if not _is_better(planned.candidate):
         return _NO_KERNEL
     return None

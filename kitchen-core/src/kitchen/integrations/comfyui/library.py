@@ -22,6 +22,7 @@ _FIELDS = ("_backends", "_capabilities", "_priority", "_lock", "_thread_local")
 _METHODS = (
     "register",
     "set_priority",
+    "is_available",
     "list_backends",
     "get_constraints",
     "get_implementation",
@@ -132,10 +133,14 @@ class Library:
             eager, params={}, default_devices=frozenset(devices), call_rules=rules
         )
 
-    def next_backend(self, op: str, arguments: Mapping[str, Any]) -> str | None:
-        """Return the backend that would serve a call without us."""
+    def next_backend(
+        self, op: str, arguments: Mapping[str, Any], before: str | None = None
+    ) -> str | None:
+        """Return the backend that would serve a call without us, of those ahead of `before`."""
         registry = self._registry
         for name in registry._priority:
+            if name == before and registry.is_available(name):
+                break
             has_op = name != NAME and op in registry._capabilities.get(name, ())
             if has_op and registry.validate_backend_for_call(name, op, arguments).success:
                 return name

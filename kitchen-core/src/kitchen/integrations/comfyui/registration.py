@@ -6,7 +6,7 @@ import functools
 import inspect
 import logging
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -54,8 +54,9 @@ class _Entry:
             return f"Kitchen has no better kernel on {device}"
         # Ours have never been timed on an accelerator, so there they only replace eager code.
         if device != "cpu" and not self._library.is_preferred:
-            backend = self._library.next_backend(self._name, arguments)
-            if backend not in (EAGER, None):
+            # Eager's rules take longer than a launch, and the judge remembers what they say.
+            backend = self._library.next_backend(self._name, arguments, before=EAGER)
+            if backend is not None:
                 return f"comfy-kitchen's backend {backend!r} has a native kernel for the call"
         return self._judge.refusal(arguments)
 
@@ -82,17 +83,27 @@ class _Entry:
 
 
 def _signatures_agree(counterpart: Counterpart, theirs: tuple[str, ...]) -> bool:
-    """Either may have more parameters at the end. A call that passes one of theirs is declined."""
-    ours = inspect.signature(counterpart.run).parameters
-    return bool(theirs) and all(a == b for a, b in zip(ours, theirs, strict=False))
+    """We may have more parameters. They may not, since their functions always pass them all."""
+    ours = tuple(inspect.signature(counterpart.run).parameters)
+    return bool(theirs) and ours[: len(theirs)] == theirs
 
 
-def _without_backends() -> str:
-    reasons = [f" {info.name}: {info.reason}." for info in registry.backends() if info.reason]
-    return (
-        "No backend here has a better kernel. Install kitchen-cpu, kitchen-cuda or kitchen-ascend."
-        + "".join(reasons)
-    )
+def _unserved(devices: set[str]) -> Iterator[str]:
+    """Say what keeps Kitchen off a device, given those on which it has better kernels.
+
+    Otherwise a long list of ops on the CPU would pass for success where models run on a GPU.
+    """
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if not devices:
+        yield (
+            "No backend here has a better kernel. Install kitchen-cpu, kitchen-cuda or"
+            " kitchen-ascend."
+        )
+    elif accelerator is not None and devices.isdisjoint((accelerator.type, choice.ANY_DEVICE)):
+        yield f"No backend here serves {accelerator.type}, so models that run there gain nothing."
+    for info in registry.backends():
+        if info.reason:
+            yield f"Kitchen's backend {info.name!r} is off: {info.reason}"
 
 
 def install() -> Report:
@@ -133,8 +144,7 @@ def install() -> Report:
             library.remove()
         _installed = library
 
-    if not offered:
-        warnings.append(_without_backends())
+    warnings += _unserved(set().union(*offered.values()))
     if library.is_disabled:
         warnings.append(f"It is disabled until comfy_kitchen.enable_backend({NAME!r}).")
     ops = {device: tuple(sorted(names)) for device, names in sorted(taken.items())}
