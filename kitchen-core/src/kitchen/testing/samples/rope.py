@@ -292,7 +292,7 @@ def _across_heads(
     leading = (Tokens("batch", 2), Tokens("tokens", 3))
     q, k = (Input((*leading, count, width)) for count in heads)
     geometry = _Geometry(name, q, k, (1, leading[1], fields.pop("tables", 1)))
-    scales = {"q_scale": Input(q.shape[2:]), "k_scale": Input(k.shape[2:])}
+    scales: dict[str, Any] = {"q_scale": Input(q.shape[2:]), "k_scale": Input(k.shape[2:])}
     return _sample(geometry, function, **scales | fields)
 
 
