@@ -80,7 +80,8 @@ def test_a_spawned_worker_runs_a_module_that_has_been_used():
     module.requires_grad_(False)
     rows = list(torch.randn(2, 5, 64))
     expected = [module(row) for row in rows]
-    assert all(map(torch.equal, load(rows, module, "spawn", workers=1), expected))
+    # Without kitchen-cpu the product is PyTorch's, whose bits depend on the threads.
+    torch.testing.assert_close(load(rows, module, "spawn", workers=1), expected)
 
 
 def test_every_public_function_can_be_sent_to_another_process():

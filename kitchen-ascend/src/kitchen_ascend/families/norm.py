@@ -60,7 +60,7 @@ def normalise(
 ) -> None:
     """`given` and `results` are as in the norms' ops."""
     (weight, offset), bias = _weight(given), given.get("bias") or given.get("shift")
-    out, total = [*results, None][:2]
+    out, total = results[0], results[1] if len(results) > 1 else None
     views = alike(out.shape, given["x"], given.get("residual"), weight, bias, out, total)
     tiling = Tiling.by_rows(program, views[0], _HELD_FORWARD)
     call = Norm._make((*views, tiling, given["eps"], offset, centred))

@@ -6,6 +6,7 @@ The public functions, all thin spellings of these ops, are in `rope_functions.py
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -410,7 +411,9 @@ def _rms_rope_gradients(saved: Saved, grad_q: Tensor | None, grad_k: Tensor | No
         if any(wanted):
             # Where q and k share a scale, their two sums are added before they are rounded.
             shared = wanted[1] and saved.k is not None and saved.k_scale is None
-            backward = rms_rope_backward_op.call if scale.ndim == 1 else _backward_across_heads
+            backward: Callable[..., Any] = (
+                rms_rope_backward_op.call if scale.ndim == 1 else _backward_across_heads
+            )
             gradients[name], grad_scale = backward(
                 grad,
                 x,
