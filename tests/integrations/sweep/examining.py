@@ -92,11 +92,13 @@ class FiniteSoftmax(TorchFunctionMode):
 
 
 def attempt(use, model):
+    """Return None if the stock model cannot do this."""
     try:
         with FiniteSoftmax() if use in (padded, generation) else contextlib.nullcontext():
-            return use(model)
-    except Exception:  # The stock model cannot do this, so there is nothing to compare.
+            results = use(model)
+    except Exception:
         return None
+    return None if any(each.isnan().any() for each in results.values()) else results
 
 
 def differences(found, exact, stock):

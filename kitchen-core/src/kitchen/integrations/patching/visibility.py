@@ -26,6 +26,7 @@ class Visibility(NamedTuple):
         spare: How many empty keys to put first. They take the places of those that a sliding
             cache has dropped, so that the others stay in their blocks, and keep their bits.
         offsets: Where packed sequences start, counting through the whole batch.
+        is_whole: False if the cache has dropped keys that a query should see.
     """
 
     keys: int
@@ -33,6 +34,7 @@ class Visibility(NamedTuple):
     window: int | None = None
     spare: int = 0
     offsets: Tensor | None = None
+    is_whole: bool = True
 
 
 def describe(request: dict[str, Any], packed: Tensor | None, exact: bool) -> Visibility | None:
@@ -56,10 +58,7 @@ def describe(request: dict[str, Any], packed: Tensor | None, exact: bool) -> Vis
             mask = None
     if exact and dropped:
         if window is None or keys - queries < window - 1:
-            raise NoKernelError(
-                "deterministic mode cannot cover a cache that drops keys which the model's mask"
-                " shows: pass a `DynamicCache()` that was made without the config"
-            )
+            return Visibility(keys, is_whole=False)  # No error yet, since no layer may use it.
         return _after_dropping(mask, dropped, keys, window)
     # Kitchen's window does not count padding, and transformers' does.
     if not exact and window and mask is not None and (mask[:, :-1] > mask[:, 1:]).any():

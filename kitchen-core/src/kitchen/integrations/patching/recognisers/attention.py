@@ -116,7 +116,7 @@ def _function(
         scale, softcap = options.get("scaling"), options.get("softcap") if capped else None
         padding = window = None
         if type(mask) is Visibility:
-            keys, padding, window, spare, offsets = mask
+            keys, padding, window, spare, offsets, _ = mask
             mask, causal = None, True
             if offsets is not None:
                 return _packed(query, key, value, offsets, scale, window, softcap, sinks), None
@@ -177,6 +177,11 @@ def _obstacle(
     if query.dtype not in KERNEL_DTYPES or query.ndim != 4:
         return f"its queries are {query.dtype} with {query.ndim} axes"
     if type(mask) is Visibility:
+        if not mask.is_whole:
+            return (
+                "its cache drops keys which the model's mask shows. Pass a `DynamicCache()` that"
+                " was made without the config"
+            )
         if mask.keys > key.shape[2]:
             return f"its mask is for {mask.keys} keys, but its cache gave {key.shape[2]}"
     elif mask is None:
