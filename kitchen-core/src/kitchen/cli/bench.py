@@ -141,7 +141,7 @@ def _filtered(arguments: argparse.Namespace, rows: Sequence[NamedT]) -> list[Nam
 
 
 def _rows(arguments: argparse.Namespace, settings: benchmark.Settings) -> list[Row]:
-    models = (*model_rows.ROWS, *block_rows.ROWS)
+    models: list[Row] = [*model_rows.ROWS, *block_rows.ROWS]
     rows = _filtered(arguments, benchmark.rows(models, settings.device))
     if settings.backends and not arguments.filters:
         rows = catalog.served_by(settings.backends, settings.device, rows)

@@ -221,7 +221,8 @@ def _judge(site: Site) -> _Verdict:
     is_kitchens = type(site.module).forward.__module__.startswith("kitchen.nn.")
     if is_kitchens and not isinstance(site.module, Int8Linear):
         return _Verdict((), ("it calls Kitchen already",))
-    replacements, reasons = [], []
+    replacements: list[Replacement] = []
+    reasons: list[str] = []
     for recognise in RECOGNISERS:
         try:
             if replacement := recognise(site):

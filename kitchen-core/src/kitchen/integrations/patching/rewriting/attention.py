@@ -80,7 +80,8 @@ def _attend(
         if _can_serve(query, key, value, attn_mask, is_causal, options.get("enable_gqa", False)):
             mask, padding = attn_mask, None
             if mask is not None and mask.dtype == torch.bool and mask.shape[1:-1] == (1, 1):
-                mask, padding = None, mask[:, 0, 0].expand(key.shape[0], key.shape[2])
+                padding = mask[:, 0, 0].expand(key.shape[0], key.shape[2])
+                mask = None
             return attention(
                 *(query, key, value),
                 key_padding_mask=padding,

@@ -72,7 +72,7 @@ def _parsed(text: str) -> tuple[list[ast.stmt], dict[tuple[str, int], ast.Functi
     except SyntaxError:  # The file has changed since it was imported.
         return [], {}
     definitions = {
-        (node.name, min(part.lineno for part in (node, *node.decorator_list))): node
+        (node.name, node.decorator_list[0].lineno if node.decorator_list else node.lineno): node
         for node in ast.walk(module)
         if isinstance(node, ast.FunctionDef)
     }
