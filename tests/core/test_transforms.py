@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch._inductor.config
 
 import kitchen
 
@@ -19,7 +20,7 @@ def fresh():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@torch.compiler.config.patch(force_disable_caches=True)
+@torch._inductor.config.patch(force_disable_caches=True)
 def test_inductor_writes_a_packed_view_at_its_own_offset(dynamic):
     def function(x):
         packed = x * 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import pkgutil
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +18,7 @@ from kitchen.dispatch.meta import TensorMeta
 
 if TYPE_CHECKING:
     from kitchen.dispatch.op import Op
+    from kitchen.dispatch.signature import Parameter
 
 _library = torch.library.Library("kitchen", "FRAGMENT")
 
@@ -118,17 +120,22 @@ def _vmap(op: Op, info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[An
     return results, tuple(None if result is None else 0 for result in results)
 
 
+def _tensors_of(op: Op, arguments: tuple[Any, ...]) -> Iterator[tuple[Parameter, Any]]:
+    """The Dynamo of an older torch takes `strict=False` for true."""
+    return zip(op.signature.tensors, arguments[: op.signature.tensor_count], strict=True)
+
+
 def _refuse_derivatives(op: Op, arguments: tuple[Any, ...]) -> None:
     """Refuse the derivatives that PyTorch would drop without a word, which reads as zero."""
     if op.signature.written and torch.is_grad_enabled():
-        for parameter, value in zip(op.signature.tensors, arguments, strict=False):
+        for parameter, value in _tensors_of(op, arguments):
             if value is not None and value.requires_grad:
                 raise RuntimeError(
                     f"`{parameter.name}` needs a gradient, but an in-place op is inference-only:"
                     " use torch.no_grad(), or a form without the trailing underscore if it has one"
                 )
     if forward_ad._current_level >= 0:
-        for parameter, value in zip(op.signature.tensors, arguments, strict=False):
+        for parameter, value in _tensors_of(op, arguments):
             if value is not None and forward_ad.unpack_dual(value).tangent is not None:
                 raise NotImplementedError(
                     f"`{parameter.name}` has a tangent, but Kitchen has no forward-mode derivatives"
@@ -141,7 +148,7 @@ def _call_on_subclass(name: str, op: Op, arguments: tuple[Any, ...]) -> Any:
 
 def call_through_torch(op: Op, *arguments: Any) -> Any:
     """Call the torch.library op, after refusing what PyTorch would mishandle or word badly."""
-    for parameter, value in zip(op.signature.tensors, arguments, strict=False):
+    for parameter, value in _tensors_of(op, arguments):
         if isinstance(value, Tensor):
             if type(value).__name__ in subclass_callers:
                 return _call_on_subclass(type(value).__name__, op, arguments)

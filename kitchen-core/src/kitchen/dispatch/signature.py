@@ -43,13 +43,13 @@ class Parameter(NamedTuple):
         if value is None and self.optional:
             return None
         if self.type is float or self.type is int:
-            if isinstance(value, torch.SymInt | torch.SymFloat):
+            if isinstance(value, (torch.SymInt, torch.SymFloat)):
                 return value
             kind = numbers.Real if self.type is float else numbers.Integral
             if isinstance(value, kind) and not isinstance(value, bool):
                 return self.type(value)  # type: ignore[call-overload]
         elif self.type is tuple:
-            if isinstance(value, list | tuple):
+            if isinstance(value, (list, tuple)):
                 return tuple(value)
         elif isinstance(value, self.type):
             return value

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -39,6 +41,14 @@ def _traces() -> tuple[list[Record], ...]:
     return traces
 
 
+def _keep(traces: tuple[list[Record], ...]) -> None:
+    """An older torch takes over the caller's reference, which would free the tuple twice."""
+    references = sys.getrefcount(traces)
+    torch._C._stash_obj_in_tls(_KEY, traces)
+    if sys.getrefcount(traces) == references:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(traces))
+
+
 def record(plan: Plan) -> None:
     candidate = plan.candidate
     for calls in _traces():
@@ -52,15 +62,14 @@ def trace() -> Iterator[list[Record]]:
     Backward passes that start in the block and calls from compiled code are included.
     """
     calls: list[Record] = []
-    outer = _traces()
-    torch._C._stash_obj_in_tls(_KEY, (*outer, calls))
+    _keep((*_traces(), calls))
     open_traces.append(None)
     try:
         yield calls
     finally:
         open_traces.pop()
         remaining = tuple(other for other in _traces() if other is not calls)
-        if remaining:
-            torch._C._stash_obj_in_tls(_KEY, remaining)
+        if remaining or not hasattr(torch._C, "_remove_obj_from_tls"):
+            _keep(remaining)
         else:
             torch._C._remove_obj_from_tls(_KEY)

@@ -25,6 +25,12 @@ def _encoded(text: str, device: torch.device) -> Tensor:
         return torch.tensor(list(text.encode().ljust(_BYTES)), dtype=torch.uint8, device=device)
 
 
+def all_gather(out: Tensor, own: Tensor, group: dist.ProcessGroup) -> None:
+    """An older torch has only the second name, and a newer one warns of it."""
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(out, own, group)
+
+
 def describe(x: Tensor) -> str:
     return f"{dtype_name(x.dtype)}{list(x.shape)}"
 
@@ -33,7 +39,7 @@ def check_agreement(call: str, device: torch.device, group: dist.ProcessGroup) -
     """Raise on every rank unless all pass the same `call`. A device asserts, and does not wait."""
     own = _encoded(call, device)
     calls = own.new_empty(group.size(), _BYTES)
-    dist.all_gather_single(calls.view(-1), own, group)
+    all_gather(calls.view(-1), own, group)
     if device.type != "cpu":
         torch._assert_async((calls == own).all(), f"the ranks differ in a collective: {call}")
     elif not torch.equal(calls, own.expand_as(calls)):

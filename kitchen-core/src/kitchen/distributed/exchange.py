@@ -16,7 +16,7 @@ from torch import distributed as dist
 
 from kitchen.dispatch import modes
 from kitchen.dispatch.selection import NoKernelError
-from kitchen.distributed.agreement import check_agreement, describe
+from kitchen.distributed.agreement import all_gather, check_agreement, describe
 from kitchen.ops.product import PARTS
 
 Group = dist.ProcessGroup | None
@@ -110,7 +110,7 @@ def _gather_in_place(stacked: Tensor, group: dist.ProcessGroup) -> Tensor:
     if _sends_singly(stacked):
         _send_round([own] * group.size(), stacked.unbind(), group)
     elif stacked.numel():
-        dist.all_gather_single(_bytes(stacked), _bytes(own), group)
+        all_gather(_bytes(stacked), _bytes(own), group)
     return stacked
 
 

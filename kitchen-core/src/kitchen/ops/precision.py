@@ -28,7 +28,8 @@ def lowered(*operands: Any) -> list[Any]:
 
 
 def _lowered(operand: Any) -> Any:
-    if not isinstance(operand, Tensor | TensorMeta) or operand.dtype not in _LOWERED:
+    # The Dynamo of an older torch cannot trace a union of types.
+    if not isinstance(operand, (Tensor, TensorMeta)) or operand.dtype not in _LOWERED:
         return operand
     device_type = operand.device.type
     if device_type == "meta" or not torch.is_autocast_enabled(device_type):

@@ -197,7 +197,7 @@ def quantize_int8_tensorwise(
         if scale != "recalculate":
             raise ValueError(f"`scale` is {scale!r}, but must be a number or 'recalculate'")
         given = (None, None)
-    elif isinstance(scale, numbers.Real | torch.SymFloat) and not isinstance(scale, bool):
+    elif isinstance(scale, (numbers.Real, torch.SymFloat)) and not isinstance(scale, bool):
         given = (None, scale)
     return quantize_int8_tensorwise_op.call(x, *given, folded_seed(stochastic_rounding))
 

@@ -14,7 +14,7 @@ _WORD = 2**32 - 1
 def folded_seed(stochastic_rounding: int | None) -> int:
     """Return the `seed` of an op: 0 for rounding to nearest, or else a number of 32 bits."""
     seed = stochastic_rounding
-    if not isinstance(seed, int | torch.SymInt | None):
+    if seed is not None and not isinstance(seed, (int, torch.SymInt)):
         if not isinstance(seed, numbers.Integral):
             came = type(seed).__name__
             raise TypeError(f"`stochastic_rounding` must be an integer or None, but is {came}")
