@@ -2,8 +2,10 @@
 
 import concurrent.futures
 import json
+import math
 import os
 import shutil
+import threading
 import warnings
 from pathlib import Path
 
@@ -13,8 +15,9 @@ import torch
 import kitchen
 from kitchen.backend import TensorMeta, ops
 from kitchen.dispatch.explain import describe_call
+from kitchen.dispatch.tracing import Record
 from kitchen.testing import thread_count
-from kitchen.tuning import identity, traces, winners
+from kitchen.tuning import identity, procedure, traces, winners
 
 TRACE, TUNING = (Path(__file__).with_name(f"{n}_version_1.json") for n in ("trace", "tuning"))
 
@@ -46,6 +49,26 @@ def test_a_trace_of_version_1_is_read():
     assert linear.call.scalars == (torch.float32, 8)
     assert broadcast.call.scalars == ((3,), torch.bfloat16, 0.5)
     assert geglu.call.scalars == ("tanh", True, False)
+
+
+def test_a_stored_call_of_every_op_is_still_read():
+    """Users keep traces, so add lines to this file and never change one.
+
+    If an op gains or renames a parameter, `calls.from_json` must translate its old calls.
+    """
+    counted, notes = traces.load(TRACE.with_name("every_op_version_1.json"), None)
+    own = {op.name for op in ops if op.reference.__module__.startswith("kitchen.ops.")}
+    assert (notes, own - {call.op.name for call, _ in counted}) == ([], set())
+
+
+def test_a_number_that_is_not_finite_is_saved_as_valid_json(tmp_path, monkeypatch):
+    monkeypatch.setattr(ops.add, "check", lambda a, b, alpha: a)  # A plugin's op may take one.
+    call = describe_call(kitchen.add, torch.ones(2), torch.ones(2), alpha=-math.inf)
+    calls = [Record("add", "", "", call)]
+    kitchen.save_trace(calls, tmp_path / "calls.json")
+    json.loads((tmp_path / "calls.json").read_text(), parse_constant=pytest.fail)
+    (counted,), _ = traces.load(tmp_path / "calls.json", None)
+    assert counted.call["alpha"] == -math.inf
 
 
 def test_a_trace_is_written_as_version_1(tmp_path):
@@ -129,7 +152,6 @@ DAMAGE = {
     "`winner` is 7": lambda data: first_result(data).update(winner=7),
     "`seconds` has None for 'third'": lambda data: first_result(data).update(winner="third"),
     "`seconds` has 0 for 'quick'": lambda data: first_result(data)["seconds"].update(quick=0),
-    "but silu takes x": lambda data: first_result(data)["arguments"].update(y=1),
     "`shape` has -1": lambda data: first_result(data)["arguments"]["x"].update(shape=[-1, 2]),
     "one for each axis": lambda data: first_result(data)["arguments"]["x"].update(strides=[]),
     "must be a dtype": lambda data: first_result(data)["arguments"]["x"].update(dtype=[]),
@@ -152,17 +174,69 @@ def test_a_file_with_a_wrong_field_is_ignored(tuned, edit, served, reason, damag
         lambda _: b"[" * 9999,
     ],
 )
-def test_a_damaged_file_is_ignored_and_then_replaced(
+def test_a_damaged_file_is_ignored_and_then_set_aside(
     tuned, file, restart, served, silu_calls, damage
 ):
     calls = silu_calls((32, 16))
-    file.write_bytes(damage(file.read_bytes()))
+    file.write_bytes(damaged := damage(file.read_bytes()))
     restart()
     assert "it is damaged" in one_message(served)
     restart()
     with warnings.catch_warnings(action="error"):
-        assert "was replaced, since it is damaged" in str(kitchen.tune(calls))
+        (note,) = kitchen.tune(calls).notes
         assert served(32, 16) == "quick"
+    assert Path(note.partition("The old file is now ")[2]).read_bytes() == damaged
+
+
+@pytest.mark.parametrize("reason", ["section 2: None must be an object", "`winner` is 7"])
+def test_damage_costs_only_the_part_that_has_it(tuned, edit, file, silu_calls, reason):
+    kitchen.tune(silu_calls((4, 16)))
+    calls, (foreign,) = silu_calls((200, 16)), json.loads(TUNING.read_text())["sections"]
+    edit(lambda data: (DAMAGE[reason](data), data["sections"].append(foreign)))
+    (note,) = kitchen.tune(calls).notes
+    assert reason in note
+    assert json.loads(file.read_text())["sections"][0] == foreign
+    assert stored_shapes(file)[1][-2:] == [[4, 16], [200, 16]]
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_file_of_a_later_release_is_left_alone(contest, silu_calls, file, monkeypatch, is_named):
+    calls = silu_calls((4, 8))
+    contest.add("usual", 0, function=lambda x: pytest.fail("it was measured"))
+    file.parent.mkdir()
+    file.write_text(text := '{"format": "kitchen tuning", "format_version": 2, "machines": {}}')
+    monkeypatch.setenv("KITCHEN_TUNING", str(file) if is_named else "")
+    with pytest.raises(ValueError, match=r"of a later release.*set KITCHEN_TUNING to another"):
+        kitchen.tune(calls)
+    assert file.read_text() == text
+
+
+def test_a_file_that_cannot_be_read_is_left_alone(tuned, silu_calls, file, monkeypatch):
+    def fail(path):
+        raise OSError(5, "Input/output error")
+
+    calls, before = silu_calls((4, 8)), file.read_text()
+    monkeypatch.setattr(Path, "read_bytes", fail)
+    with pytest.raises(ValueError, match="Input/output error"):
+        kitchen.tune(calls)
+    assert file.read_text() == before
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_only_another_plugin_understands_stays(tuned, edit, served, silu_calls, file):
+    def add(data):
+        (own,) = data["sections"]
+        other = own | {"identity": own["identity"] | {"backend quick": "2.0"}, "remark": "mine"}
+        data["sections"].insert(0, other | {"results": [{"op": "silu", "tiles": 4}]})
+        (result,) = own["results"]
+        own["results"] += [result | {"op": "absent"}, result | {"arguments": {"y": None}}]
+
+    edit(add)
+    other, own = json.loads(file.read_text())["sections"]
+    assert served(32, 16) == "quick"
+    assert kitchen.tune(silu_calls((4, 16))).notes == ()
+    after = json.loads(file.read_text())["sections"]
+    assert (after[0], after[1]["results"][:-1]) == (other, own["results"])
 
 
 def test_a_named_file_that_is_missing_is_reported(tuned, monkeypatch, restart, served, tmp_path):
@@ -208,6 +282,36 @@ def test_runs_that_end_together_lose_nothing(file):
     assert sorted(stored_shapes(file)[0]) == [[2**power, 16] for power in range(6)]
 
 
+def test_writers_with_caches_of_their_own_share_a_lock(file, tmp_path, monkeypatch):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        with winners._locked(file):
+            monkeypatch.setenv("KITCHEN_CACHE_DIR", str(tmp_path / "another"))
+            writer = pool.submit(winners.merge, file, {"device": "cpu"}, [])
+            assert not concurrent.futures.wait([writer], timeout=0.3).done
+        writer.result()
+    assert stored_shapes(file) == [[]]
+
+
+def test_runs_on_one_machine_take_turns(contest, silu_calls, file, monkeypatch):
+    def measuring(x):
+        if not later:
+            later.append(pool.submit(kitchen.tune, second))
+            assert waits.wait(60)
+        rows.append(len(x))
+        return 2e-3
+
+    first, second = silu_calls((32, 16)), silu_calls((4, 16))
+    later, rows, waits = [], [], threading.Event()
+    monkeypatch.setattr(procedure, "_say_why_it_waits", waits.set)
+    contest.add("usual", 4e-3)
+    contest.add("quick", measuring)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert kitchen.tune(first).changed
+        assert later[0].result().changed
+    assert rows == sorted(rows, reverse=True)
+    assert stored_shapes(file) == [[[32, 16], [4, 16]]]
+
+
 def test_ctrl_c_keeps_what_was_measured(contest, silu_calls, served, file):
     def interrupted(x):
         if len(x) == 4:
@@ -237,7 +341,8 @@ def test_a_write_that_fails_leaves_the_old_file(
     with pytest.raises(raised):
         kitchen.tune(silu_calls((4, 16)))
     assert file.read_bytes() == before
-    assert [path for path in file.parent.iterdir() if path.is_file()] == [file]
+    left = {path.name for path in file.parent.iterdir() if path.is_file()}
+    assert left == {"tuning.json", "tuning.json.lock"}
 
 
 def test_a_link_to_the_file_stays_a_link(tuned, silu_calls, file, tmp_path, monkeypatch):
@@ -288,7 +393,10 @@ def test_a_bad_trace_is_refused(tmp_path, file, old, new, message):
 
 def test_a_trace_moves_to_another_device_and_may_have_unknown_ops(contest, tmp_path):
     text = TRACE.read_text().replace('"cpu"', '"toaster:3"').replace('"linear"', '"other"')
+    text = text.replace('"alpha"', '"beta"')
     (tmp_path / "calls.json").write_text(text, encoding="utf-16")
     report = kitchen.tune(tmp_path / "calls.json", device="cpu", ops=kitchen.silu)
     assert [str(result.call) for result in report.results] == ["silu  x=fp32[32,16] on cpu"]
-    assert report.notes == ("These ops are not installed, and were left out: 'other'",)
+    absent, changed = report.notes
+    assert absent == "Calls were left out: 'other' is not installed"
+    assert changed.endswith("'beta'], but here takes grad, shape, dtype, alpha")

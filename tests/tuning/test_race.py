@@ -135,6 +135,27 @@ def test_a_wrong_kernel_does_not_win(contest, function, dtype):
     assert note.startswith("wrong does not agree with usual")
 
 
+@pytest.mark.parametrize("fault", ["wrong", "raises", "raises later"])
+def test_a_kernel_that_fails_at_one_shape_wins_no_other(contest, silu_calls, served, fault):
+    runs = itertools.count()
+
+    def only_even_rows(x):
+        if len(x) % 2 and fault == "wrong":
+            return without_last(x)
+        if len(x) % 2 and (fault == "raises" or next(runs)):
+            raise IndexError("the tail")
+        return ops.silu.reference(x)
+
+    contest.add("usual", 8e-3)
+    contest.add("careless", 1e-3, function=only_even_rows)
+    kitchen.tune(silu_calls((8, 16)))
+    assert served(8, 16) == "careless"
+    report = kitchen.tune(silu_calls((200, 16), (51, 16)))
+    assert [result.faulty for result in report.results] == [(), ("careless",)]
+    assert not report.changed
+    assert {served(rows, 16) for rows in (9, 51, 201)} == {"usual"}
+
+
 def test_lower_precision_does_not_win_in_fp32(contest, silu_calls):
     contest.add("usual", 8e-3)
     contest.add("coarse", 1e-3, function=lambda x: ops.silu.reference(x.half()))

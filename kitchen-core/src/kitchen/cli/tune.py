@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -76,7 +77,7 @@ def _tune(arguments: argparse.Namespace) -> int:
             dtype=options.DTYPES.get(arguments.dtype),
             backward=not arguments.no_backward,
             store=not arguments.dry_run,
-            progress=progress,
+            progress=functools.partial(progress, "tune"),
         )
     if arguments.json:
         print_json(report.to_json())

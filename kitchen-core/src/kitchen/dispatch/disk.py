@@ -88,22 +88,33 @@ def store(kind: str, key: str, data: bytes) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def locked(kind: str, key: str) -> Iterator[None]:
-    """Keep other threads and processes out of such a block, where the disk has locks."""
+def locked(
+    kind: str, key: str, on_wait: Callable[[], None] | None = None
+) -> contextlib.AbstractContextManager[None]:
+    """Keep other threads and processes that use this cache out of such a block."""
     path = _path(kind, key)
+    return locked_by(path and path.with_suffix(".lock"), on_wait)
+
+
+@contextlib.contextmanager
+def locked_by(path: Path | None, on_wait: Callable[[], None] | None = None) -> Iterator[None]:
+    """Hold the lock of a file, which is made if need be, where the disk has locks."""
     with contextlib.ExitStack() as stack:
         if path is not None and sys.platform != "win32":
             import fcntl
 
             with contextlib.suppress(OSError):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                file = stack.enter_context(path.with_suffix(".lock").open("ab"))
+                is_anothers = path.exists() and not os.access(path, os.W_OK)
+                file = stack.enter_context(path.open("rb") if is_anothers else path.open("ab"))
                 deadline = time.monotonic() + _LOCK_SECONDS
                 while time.monotonic() < deadline:
                     with contextlib.suppress(BlockingIOError):
                         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                         break
+                    if on_wait is not None:
+                        on_wait()
+                        on_wait = None
                     time.sleep(0.05)
                 # Closing is not enough: a process that was forked meanwhile has the file too.
                 stack.callback(fcntl.flock, file, fcntl.LOCK_UN)

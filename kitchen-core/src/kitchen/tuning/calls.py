@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -13,6 +14,11 @@ from kitchen.dispatch.signature import Parameter
 from kitchen.tuning.files import InputError, field, shown, whole, within
 
 _DTYPES = {dtype_name(v): v for v in vars(torch).values() if isinstance(v, torch.dtype)}
+_NOT_FINITE = ("inf", "-inf", "nan")
+
+
+class UnknownOpError(InputError):
+    """A call may be sound, but is for another plugin or release than those that are installed."""
 
 
 def to_json(call: Call) -> dict[str, Any]:
@@ -32,19 +38,21 @@ def _written(value: Any) -> Any:
         }
     if isinstance(value, torch.dtype):
         return dtype_name(value)
+    if isinstance(value, float) and not math.isfinite(value):  # JSON has no such numbers.
+        return str(value)
     return list(value) if isinstance(value, tuple) else value
 
 
-def from_json(record: object, device: torch.device) -> Call | None:
-    """Return the checked call, or None if its op is of a plugin that is not installed."""
+def from_json(record: object, device: torch.device) -> Call:
+    """Return the checked call."""
     name, arguments = field(record, "op", str), field(record, "arguments", dict)
     registry.manager()
     if (op := registry.ops.get(name)) is None:
-        return None
+        raise UnknownOpError(f"{shown(name)} is not installed")
     signature = op.signature
     if set(arguments) != set(signature.names):
-        raise InputError(
-            f"`arguments` has {shown(list(arguments))}, but {name} takes"
+        raise UnknownOpError(
+            f"{name} has the arguments {shown(list(arguments))}, but here takes"
             f" {', '.join(signature.names)}"
         )
     values = []
@@ -54,7 +62,7 @@ def from_json(record: object, device: torch.device) -> Call | None:
     count = signature.tensor_count
     try:
         return Call(op, tuple(values[:count]), tuple(values[count:]))
-    except (TypeError, ValueError, IndexError, ArithmeticError) as error:
+    except Exception as error:  # A plugin's check may raise anything.
         raise InputError(f"{name} refuses it: {error}") from None
 
 
@@ -69,6 +77,8 @@ def _read(parameter: Parameter, value: Any, device: torch.device) -> Any:
         return tuple(whole(parameter.name, item, least=-(2**63)) for item in value)
     if parameter.type is int and isinstance(value, float) and value.is_integer():
         return int(value)
+    if parameter.type is float and value in _NOT_FINITE:
+        return float(value)
     try:
         return parameter.convert(value)
     except (TypeError, OverflowError):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kitchen.tuning import identity, winners
-from kitchen.tuning.files import within
+from kitchen.tuning.files import InputError, within
 from kitchen.tuning.winners import Entry, Section
 
 
@@ -56,6 +56,9 @@ def _listed(section: Section) -> Listed:
     reason = "there is no such device"
     for device in _devices(stored[identity.DEVICE]):
         if not (differences := identity.differences(stored, identity.of_device(device))):
-            return Listed(section, None, section.entries(device))
+            try:
+                return Listed(section, None, section.entries(device))
+            except InputError as error:
+                return Listed(section, str(error), [])
         reason = differences[0]
     return Listed(section, reason, [])

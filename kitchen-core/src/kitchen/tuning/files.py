@@ -21,6 +21,10 @@ class InputError(ValueError):
     """An argument or a file cannot be used. The message says what to change."""
 
 
+class UnreadableError(InputError):
+    """A file cannot be read here, but may be sound: it is of a later release, or not ours."""
+
+
 def shown(value: object) -> str:
     """Quote a value from a file: on one line, short, and with no control character."""
     text = repr(value)
@@ -68,7 +72,10 @@ def check_writable(file: Path) -> None:
 
 
 class Format(NamedTuple):
-    """A kind of file: one JSON object, with a list under the key `items`."""
+    """A kind of file: one JSON object, with a list under the key `items`.
+
+    `version` is the one that is written. Every earlier one must stay readable.
+    """
 
     name: str
     version: int
@@ -81,14 +88,16 @@ class Format(NamedTuple):
         try:
             data = json.loads(file.read_bytes())
         except OSError as error:
-            raise InputError(f"it cannot be read ({error.strerror})") from None
+            raise UnreadableError(f"it cannot be read ({error.strerror})") from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"it is damaged, or is not JSON ({error})") from None
         if (name := data.get("format") if isinstance(data, dict) else None) != self.name:
             raise InputError(f"its `format` is {shown(name)}, but must be {self.name!r}")
-        if (version := data.get("format_version")) != self.version or version is True:
-            raise InputError(
-                f"its `format_version` is {shown(version)}, but this Kitchen reads {self.version}"
+        version = whole("format_version", data.get("format_version"), least=1)
+        if version > self.version:
+            raise UnreadableError(
+                f"it is of a later release (its `format_version` is {version}, and this Kitchen"
+                f" reads up to {self.version})"
             )
         return field(data, self.items, list)
 

@@ -54,7 +54,7 @@ def record(
                 raise InputError(
                     f"the model has no memory for {label}; ask for fewer, or for no backward pass"
                 ) from None
-            advance(label)
+            advance(f"traced {label}")
     if not calls:
         raise InputError("the patched model calls no Kitchen op; `kitchen.patch` reports why")
     return calls

@@ -24,11 +24,16 @@ from kitchen.tuning.winners import Entry, Section
 _Table = dict[tuple[str, Hashable], list[tuple[Place, Entry]]]
 
 
+def _installed() -> object:
+    """Return what changes when a plugin comes or goes, or an op is defined."""
+    return registry.plugins(), len(registry.ops)
+
+
 class _Device:
     """What the file says of one device, with the plugins that the process has now."""
 
     def __init__(self, sections: Sequence[Section], device: torch.device) -> None:
-        self.plugins = registry.plugins()
+        self.installed = _installed()
         self.is_cpu = device.type == "cpu"
         self.sections = [s for s in sections if s.identity[identity.DEVICE] == device.type]
         self.identity: identity.Identity = {}
@@ -46,8 +51,14 @@ class _Device:
         for section in self.sections:
             stored = dict(section.identity)
             threads = stored.pop(identity.THREADS, None)
-            if stored == self.identity:
-                self._add(self.tables.setdefault(threads, {}), section.entries(device))
+            if stored != self.identity:
+                continue
+            try:
+                entries = section.entries(device)
+            except InputError as error:
+                self.fault = str(error)
+            else:
+                self._add(self.tables.setdefault(threads, {}), entries)
 
     def _add(self, table: _Table, entries: Sequence[Entry]) -> None:
         for entry in entries:
@@ -106,7 +117,7 @@ class Tuner:
 
     def has_winners(self, op: Op, device: torch.device) -> bool:
         known = self._devices.get(device)
-        if known is None or known.plugins != registry.plugins():
+        if known is None or known.installed != _installed():
             known = self._devices[device] = _Device(self._read(), device)
         self._table(known)  # It warns if the results do not hold here.
         return op in known.ops_with_winners

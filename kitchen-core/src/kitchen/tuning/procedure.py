@@ -4,33 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import os
+import platform
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from kitchen.dispatch import modes, registry
+from kitchen.dispatch import disk, modes, registry
 from kitchen.dispatch.call import Call
 from kitchen.dispatch.tracing import Record
 from kitchen.tuning import entrants, identity, traces, winners
 from kitchen.tuning.files import InputError, shown
 from kitchen.tuning.inputs import Pool
-from kitchen.tuning.race import race
+from kitchen.tuning.race import disqualified, faults, race
 from kitchen.tuning.report import Report, Result
 from kitchen.tuning.traces import Counted
 
-#: Takes a title and the number of steps, and yields what to call with a label after each.
-Progress = Callable[[str, int], AbstractContextManager[Callable[[str], None]]]
+Progress = Callable[[int], AbstractContextManager[Callable[[str], None]]]
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
-@contextlib.contextmanager
-def _silent(title: str, total: int) -> Iterator[Callable[[str], None]]:
-    yield lambda label: None
+def _silent(steps: int) -> AbstractContextManager[Callable[[str], None]]:
+    return contextlib.nullcontext(lambda label: None)
 
 
 def tune(
@@ -43,7 +42,7 @@ def tune(
     dtype: torch.dtype | None = None,
     backward: bool = True,
     store: bool = True,
-    progress: Progress = _silent,
+    progress: Progress | None = None,
 ) -> Report:
     """Time the kernels that can serve some calls, and make the clear winners serve them.
 
@@ -60,8 +59,8 @@ def tune(
         dtype: For a model. It defaults to the checkpoint's.
         backward: For a model, take a training step too, besides prefill and decoding.
         store: False only reports.
-        progress: Takes a title and a number of steps. It returns a context manager that yields a
-            function, which gets a label after each step.
+        progress: Takes the number of steps, and yields a function to call with each one's label.
+            For a model it is used twice: for tracing, and for measuring.
 
     Returns:
         A report with `.results`, and among them `.changed`. Print it.
@@ -79,8 +78,14 @@ def tune(
     if file is not None:
         winners.check_replaceable(file)
 
-    # A caller's tensors would be made for inference, or cast, and then be of other calls.
-    with registry.retuning(), torch.inference_mode(False), torch._C._DisableAutocast():
+    progress = progress or _silent
+    with (
+        disk.locked("tuning", platform.node(), _say_why_it_waits),
+        registry.retuning(),
+        # A caller's tensors would be made for inference, or cast, and then be of other calls.
+        torch.inference_mode(False),
+        torch._C._DisableAutocast(),
+    ):
         notes: list[str] = []
         if isinstance(source, str | os.PathLike) and not _is_trace(source):
             counted = _of_model(os.fspath(source), chosen, dtype, sizes, backward, progress)
@@ -94,6 +99,15 @@ def tune(
         else:
             counted = _of_records(source, chosen)
         return _measure(_narrowed(counted, names), file, notes, progress)
+
+
+def _say_why_it_waits() -> None:
+    warnings.warn(
+        "Kitchen waits for another run of `kitchen tune` on this machine, since each would disturb"
+        " the times of the other.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def _check_mode() -> None:
@@ -149,7 +163,7 @@ def _of_model(
 
     loaded = model.load(name, device or torch.device("cpu"), dtype)
     batches = model.shapes(loaded, sizes[0] or [1], sizes[1])
-    with progress("trace", len(batches)) as advance:
+    with progress(len(batches)) as advance:
         return traces.count("source", model.record(loaded, batches, backward, advance))
 
 
@@ -190,6 +204,7 @@ def _measure(
 
     def keep() -> Path | None:
         stored = None
+        results[:] = disqualified(results)
         for device, here in identities.items():
             entries = [
                 winners.Entry(result.call, result.default, result.winner, result.seconds)
@@ -198,12 +213,12 @@ def _measure(
             ]
             # A section with no results still says that the file is of this set-up.
             if file is not None and (entries or os.path.exists(file)):
-                notes.extend(filter(None, [winners.merge(file, here, entries)]))
+                notes.extend(filter(None, [winners.merge(file, here, entries, faults(results))]))
                 stored = file
         return stored
 
     try:
-        with progress("tune", len(contested)) as advance:
+        with progress(len(contested)) as advance:
             for heat in contested:
                 results.append(race(heat, pool, results))
                 advance(heat.call.op.name)

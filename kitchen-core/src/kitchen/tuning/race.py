@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -68,6 +69,7 @@ class _Race:
         self.default = self.winner = heat.kernels[0].name
         self.seconds: dict[str, float] = {}
         self.notes = list(heat.notes)
+        self.faulty: list[str] = []
         self.failed = self.disturbed = False
 
     def run(self) -> None:
@@ -114,7 +116,7 @@ class _Race:
             if (found := self._attempt(name, inputs)) is None:
                 continue
             if fault := agreement.fault(self._call, found, due):
-                self._fail(f"{name} does not agree with {self.default}: {fault}")
+                self._fail(name, f"does not agree with {self.default}: {fault}")
             else:
                 entered.append(name)
         return inputs, entered
@@ -135,17 +137,23 @@ class _Race:
         self, inputs: Inputs, names: Sequence[str], *, rounds: int, patience: float = math.inf
     ) -> dict[str, list[float]]:
         clock = wall_clock(self._call.device)
+        runs = {name: inputs.run(self._runners[name]) for name in names}
 
         def stopwatch(run: Run, count: int) -> float:
             inputs.restore()
-            return clock(run, count)
+            try:
+                return clock(run, count)
+            except Exception as error:
+                self.report(next(name for name in names if runs[name] is run), error)
+                raise _StopError("a kernel did not run again") from None
 
-        runs = {name: inputs.run(self._runners[name]) for name in names}
         return interleave(runs, stopwatch, rounds=rounds, seconds=0, patience=patience)
 
-    def _fail(self, note: str) -> None:
-        self.notes.append(note)
+    def _fail(self, who: str, what: str) -> None:
+        self.notes.append(f"{who} {what}")
         self.failed = True
+        if any(kernel.name == who for kernel in self._heat.kernels):
+            self.faulty.append(who)
 
     def report(self, who: str, error: Exception) -> None:
         text = str(error).strip().partition("\n")[0]
@@ -154,7 +162,7 @@ class _Race:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(w in text for w in words):
             self.notes.append(f"{who} ran out of memory")
         else:
-            self._fail(f"{who} raised {type(error).__name__}: {text}")
+            self._fail(who, f"raised {type(error).__name__}: {text}")
 
 
 def race(heat: Heat, pool: Pool, earlier: Sequence[Result]) -> Result:
@@ -166,7 +174,7 @@ def race(heat: Heat, pool: Pool, earlier: Sequence[Result]) -> Result:
     except _StopError as error:
         running.seconds = {}
         running.notes.append(f"it was not measured: {error}")
-    except Exception as error:  # In making the inputs, or in a later run of a kernel.
+    except Exception as error:  # In making the inputs, or in comparing the results.
         running.seconds = {}
         running.report("the measurement", error)
     return Result(
@@ -177,5 +185,27 @@ def race(heat: Heat, pool: Pool, earlier: Sequence[Result]) -> Result:
         running.seconds,
         tuple(running.notes),
         running.failed,
+        tuple(running.faulty),
         running.disturbed,
     )
+
+
+def faults(results: Sequence[Result]) -> set[tuple[str, str]]:
+    """Return each pair of an op and a kernel that has failed at it."""
+    return {(result.call.op.name, name) for result in results for name in result.faulty}
+
+
+def disqualified(results: Sequence[Result]) -> list[Result]:
+    """Take its wins from a kernel that failed at any call of the op.
+
+    A winner also serves shapes that were not measured, and may have the same fault there.
+    """
+    faulty = faults(results)
+
+    def judged(result: Result) -> Result:
+        if result.winner == result.default or (result.call.op.name, result.winner) not in faulty:
+            return result
+        note = f"{result.winner} was faster, but failed at another call"
+        return dataclasses.replace(result, winner=result.default, notes=(*result.notes, note))
+
+    return list(map(judged, results))

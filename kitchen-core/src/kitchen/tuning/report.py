@@ -20,7 +20,8 @@ class Result:
         default, winner: Names of kernels. They are the same unless another was clearly faster.
         seconds: For one call, by kernel. It is empty if the call could not be measured.
         notes: Why a kernel or the call was left out.
-        failed: A kernel raised an error, or did not agree with the default.
+        failed: A kernel or the measurement raised an error, or a kernel gave a wrong result.
+        faulty: The kernels that did so. They win no call of this op.
         disturbed: The default's samples were far apart, as on a busy machine.
     """
 
@@ -31,6 +32,7 @@ class Result:
     seconds: Mapping[str, float]
     notes: tuple[str, ...] = ()
     failed: bool = False
+    faulty: tuple[str, ...] = ()
     disturbed: bool = False
 
     @property
@@ -50,6 +52,7 @@ class Result:
             "seconds": dict(self.seconds),
             "notes": list(self.notes),
             "failed": self.failed,
+            "faulty": list(self.faulty),
             "disturbed": self.disturbed,
         }
 

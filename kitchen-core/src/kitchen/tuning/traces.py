@@ -59,20 +59,21 @@ def save_trace(calls: Iterable[Record], file: str | os.PathLike[str]) -> None:
 
 def load(file: Path, device: torch.device | None) -> tuple[list[Counted], list[str]]:
     """Return the calls, on their own devices or all on another, and notes on those left out."""
-    found, unknown = [], []
+    found, unknown = [], dict[str, None]()
     with within(f"{file} cannot be used as a trace"):
         for number, record in enumerate(FORMAT.read(file), 1):
             with within(f"call {number}"):
                 recorded = field(record, "device", str)
                 times = whole("count", record.get("count"), least=1)
-                if call := stored_calls.from_json(record, device or _device(recorded)):
-                    found.append(Counted(call, times))
+                try:
+                    call = stored_calls.from_json(record, device or _device(recorded))
+                except stored_calls.UnknownOpError as error:
+                    unknown[str(error)] = None
                 else:
-                    unknown.append(shown(record["op"]))
-        missing = ", ".join(dict.fromkeys(unknown))
+                    found.append(Counted(call, times))
         if not found:
-            raise InputError(f"its ops are not installed: {missing}" if missing else "it is empty")
-    return found, [f"These ops are not installed, and were left out: {missing}"] if missing else []
+            raise InputError("; ".join(unknown) or "it is empty")
+    return found, [f"Calls were left out: {reason}" for reason in unknown]
 
 
 def _device(name: str) -> torch.device:

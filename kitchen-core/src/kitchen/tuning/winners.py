@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
-from collections.abc import Mapping, Sequence
+import shutil
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,13 +15,13 @@ import torch
 from kitchen.dispatch import disk
 from kitchen.dispatch.call import Call
 from kitchen.tuning import calls, files, identity
-from kitchen.tuning.files import InputError, field, shown, within
+from kitchen.tuning.files import InputError, UnreadableError, field, shown, within
 from kitchen.tuning.identity import Identity
-from kitchen.tuning.nearness import Place, place_of
+from kitchen.tuning.nearness import place_of
 
 FORMAT = files.Format("kitchen tuning", 1, "sections")
 
-_LOCK = "tuning"
+_META = torch.device("meta")
 _HEAD_BYTES = 256
 
 
@@ -48,7 +50,7 @@ class Section(NamedTuple):
     results: list[Any]
 
     def entries(self, device: torch.device) -> list[Entry]:
-        """Return the results, but for those of ops that are not installed."""
+        """Return the results, but for those of ops that are not installed in that form."""
         found = []
         for number, record in enumerate(self.results, 1):
             with within(f"it is damaged: result {number}"):
@@ -67,8 +69,19 @@ def _entry(record: object, device: torch.device) -> Entry | None:
         time = seconds.get(name)
         if not isinstance(time, int | float) or isinstance(time, bool) or not 0 < time < 1e9:
             raise InputError(f"`seconds` has {shown(time)} for {shown(name)}, but needs a time")
-    call = calls.from_json(record, device)
-    return None if call is None else Entry(call, default, winner, seconds)
+    try:
+        return Entry(calls.from_json(record, device), default, winner, seconds)
+    except calls.UnknownOpError:
+        return None
+
+
+def _section(record: object) -> Section:
+    stored = field(record, "identity", dict)
+    for name in (identity.DEVICE, *stored):
+        if not name.isprintable():
+            raise InputError(f"`identity` has {shown(name)}, but needs plain names")
+        field(stored, name, str)
+    return Section(stored, field(record, "results", list))
 
 
 def location() -> Path:
@@ -81,24 +94,31 @@ def location() -> Path:
 
 
 def read(file: Path) -> list[Section]:
-    """Return the sections. The results of those that are of this host have been checked."""
-    sections, host = [], identity.of_host()
+    """Return the sections. Only its own set-up can judge a section's results."""
+    sections = []
     for number, record in enumerate(FORMAT.read(file), 1):
         with within(f"it is damaged: section {number}"):
-            stored = field(record, "identity", dict)
-            for name in (identity.DEVICE, *stored):
-                if not name.isprintable():
-                    raise InputError(f"`identity` has {shown(name)}, but needs plain names")
-                field(stored, name, str)
-            sections.append(Section(stored, field(record, "results", list)))
-        if sections[-1].is_of(host):
-            sections[-1].entries(torch.device("meta"))
+            sections.append(_section(record))
     return sections
 
 
 def check_replaceable(file: Path) -> None:
-    """Refuse to overwrite another kind of file, which KITCHEN_TUNING may name by mistake."""
+    """Refuse to overwrite a file whose contents could not be carried over, unless it is damaged."""
     files.check_writable(file)
+    if not os.path.exists(file):
+        return
+    try:
+        FORMAT.read(file)
+    except UnreadableError as error:
+        raise InputError(
+            f"no results can be added to {file}, since {error}: set KITCHEN_TUNING to another path"
+        ) from None
+    except InputError:
+        _check_kind(file)
+
+
+def _check_kind(file: Path) -> None:
+    """Refuse another kind of file, which KITCHEN_TUNING may name by mistake."""
     if not os.path.exists(file) or not disk.tuning_file()[1]:
         return
     with contextlib.suppress(InputError):
@@ -113,37 +133,73 @@ def check_replaceable(file: Path) -> None:
     )
 
 
-def merge(file: Path, here: Identity, entries: Sequence[Entry]) -> str | None:
-    """Add results to what the file holds now. If that is lost, say why."""
-    with disk.locked(_LOCK, os.path.realpath(file)):
+def _locked(file: Path) -> contextlib.AbstractContextManager[None]:
+    """The lock lies beside the file, since those who share that need not share a cache."""
+    return disk.locked_by(Path(f"{os.path.realpath(file)}.lock"))
+
+
+def merge(
+    file: Path, here: Identity, entries: Sequence[Entry], faulty: Container[tuple[str, str]] = ()
+) -> str | None:
+    """Add results to what the file holds now. Other set-ups' sections stay as they are.
+
+    Each pair of an op and a kernel in `faulty` loses what it had won. If damaged parts of the file
+    were left out, return a note.
+    """
+    damage: list[str] = []
+    with _locked(file):
         check_replaceable(file)
-        sections, lost = [], None
-        try:
-            sections = read(file) if os.path.exists(file) else []
-        except InputError as error:
-            lost = f"{file} was replaced, since {error}"
-        fresh = [(entry.default, place_of(entry.call)) for entry in entries]
-        older = [record for s in sections if s.identity == here for record in s.results]
-        kept = [record for record in older if not _is_superseded(record, fresh)]
-        sections = [section for section in sections if section.identity != here]
-        sections.append(Section(here, kept + [entry.to_json() for entry in entries]))
-        FORMAT.write(file, [section._asdict() for section in sections])
-    return lost
+        records, others, older = [], [], []
+        with _noting(damage):
+            records = FORMAT.read(file) if os.path.exists(file) else []
+        for number, record in enumerate(records, 1):
+            with _noting(damage), within(f"section {number}"):
+                if (section := _section(record)).identity == here:
+                    older += section.results
+                else:
+                    others.append(record)
+        fresh, kept = [(entry.default, place_of(entry.call)) for entry in entries], []
+        for number, record in enumerate(older, 1):
+            with _noting(damage), within(f"result {number}"):
+                if (old := _entry(record, _META)) is not None:
+                    place = place_of(old.call)
+                    if any(name == old.default and place.is_same(at) for name, at in fresh):
+                        continue
+                    if (old.call.op.name, old.winner) in faulty:
+                        record["winner"] = old.default
+                kept.append(record)
+        copy = _copy(file) if damage else None
+        own = Section(here, kept + [entry.to_json() for entry in entries])
+        FORMAT.write(file, [*others, own._asdict()])
+    return copy and f"Damaged contents were left out ({damage[0]}). The old file is now {copy}"
 
 
-def _is_superseded(record: object, fresh: Sequence[tuple[str, Place]]) -> bool:
-    if (entry := _entry(record, torch.device("meta"))) is None:
-        return False
-    place = place_of(entry.call)
-    return any(default == entry.default and place.is_same(other) for default, other in fresh)
+@contextlib.contextmanager
+def _noting(damage: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except UnreadableError:
+        raise
+    except InputError as error:
+        damage.append(str(error))
+
+
+def _copy(file: Path) -> str:
+    """Keep a damaged file, which its owner may be able to mend, under a name of its own."""
+    try:
+        digest = hashlib.sha256(file.read_bytes()).hexdigest()[:8]
+        return shutil.copyfile(file, f"{os.path.realpath(file)}.damaged-{digest}")
+    except OSError as error:
+        raise InputError(f"{file} is damaged, and cannot be copied: {error.strerror}") from None
 
 
 def remove(file: Path) -> bool:
     """Delete the file, and say whether there was one."""
     if not os.path.lexists(file):
         return False
-    with disk.locked(_LOCK, os.path.realpath(file)):
-        check_replaceable(file)
+    files.check_writable(file)
+    _check_kind(file)
+    with _locked(file):
         try:
             file.unlink(missing_ok=True)
         except OSError as error:
