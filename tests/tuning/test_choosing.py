@@ -193,6 +193,25 @@ def test_a_deterministic_backward_pass_ignores_tuning_after_its_block(contest):
     assert [backward_calls(level)[0].kernel for level in (False, True)] == ["quick", "usual"]
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(("level", "kernel"), [(False, "quick"), (True, "usual")])
+def test_code_that_is_already_compiled_follows_tuning_in_its_mode(contest, level, kernel):
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def compiled(x):
+        with kitchen.deterministic(level):
+            return kitchen.silu(x)
+
+    contest.add("usual", 4e-3, guarantee=PORTABLE)
+    contest.add("quick", 2e-3, guarantee=PORTABLE)
+    with kitchen.trace() as before:
+        compiled(torch.ones(32, 16))
+    kitchen.tune(before)
+    with kitchen.trace() as after:
+        compiled(torch.ones(32, 16))
+    assert [call.kernel for call in before + after] == ["usual", kernel]
+
+
 def test_only_a_new_shape_of_a_tuned_op_runs_further_predicates(contest, silu_calls, served):
     asked = []
 
