@@ -4,6 +4,7 @@ The family's default config is shrunk by the names of its settings. One layer of
 """
 
 import inspect
+import re
 
 import torch
 import transformers
@@ -68,6 +69,7 @@ _SPECIAL = {
         "ffn_config": {"moe_top_k": 2},
     },
     "deepseek_v2": _EXPERTS,
+    "doge": {"is_moe": True},
     "dory": {
         "n_recurrent_layers": 1,
         "num_hidden_layers": 3,
@@ -86,6 +88,7 @@ _SPECIAL = {
         },
     },
     "falcon_h1": {"mamba_d_ssm": 128, "mamba_d_head": 16, "mamba_n_heads": 8},
+    "flint": {"mlp_only_layers": [0]},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
@@ -143,6 +146,9 @@ def small(family, **options):
         outline = auto.from_config(config)
     if sum(t.numel() for t in (*outline.parameters(), *outline.buffers())) > MOST_ELEMENTS:
         raise ValueError(f"{family} stays large: add the names of its sizes to _NAMES_BY_SIZE")
+    kinds = " ".join(type(module).__name__.lower() for module in outline.modules())
+    if getattr(config, "num_experts_per_tok", None) and not re.search("expert|moe", kinds):
+        raise ValueError(f"{family} has lost its layers of experts: add it to _SPECIAL")
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = auto.from_config(config, dtype=torch.float32)

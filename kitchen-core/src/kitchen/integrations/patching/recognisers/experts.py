@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.compiler import is_compiling
 from torch.nn import functional
 
@@ -81,7 +82,7 @@ def _run(stock: Function, module: Any, x: Tensor, chosen: Tensor, weights: Tenso
 
 # Dynamo would compile again for each new list of counts. Unlike `torch.compiler.disable`, this
 # does not import it.
-_run_uncompiled = torch._disable_dynamo(_run)
+_run_uncompiled = _disable_dynamo(_run)
 
 
 def _obstacle(module: Any, x: Tensor, chosen: Tensor) -> str | None:

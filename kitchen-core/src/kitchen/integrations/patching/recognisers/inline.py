@@ -93,7 +93,7 @@ def _reach(module: nn.Module, parents: tuple[nn.Module, ...]) -> Reach | None:
 def _names(owner: type[nn.Module]) -> frozenset[str]:
     """Return the names in `forward`, and in the methods of the same file that it names."""
     names: set[str] = set()
-    pending = [owner.forward]
+    pending: list[Any] = [owner.forward]
     while pending:
         function = inspect.unwrap(pending.pop())
         if not inspect.isfunction(function):
