@@ -4,7 +4,7 @@
 PYTHON ?= python3
 TOX := .venv/bin/tox
 
-.PHONY: help env demo docs test test-all ascend-report format clean
+.PHONY: help env demo docs test test-all ascend-report dist format clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -31,12 +31,15 @@ test: $(TOX) ## Run every check that needs no further tool
 	exit $$status
 
 test-all: $(TOX) ## Also run the slow checks, and those that need qemu, sanitizers or hipRTC
-	$(TOX) run-parallel --parallel-no-spinner -e ALL --skip-env '^(cuda|uc-gpu|ascend)$$'
+	$(TOX) run-parallel --parallel-no-spinner -e ALL --skip-env '^(cuda|uc-gpu|ascend|dist)$$'
 
 ascend-report: $(TOX) ## On an Ascend NPU: run every check and the benchmark, into ascend-report.txt
 	$(PYTHON) -c "import torch, torch_npu; assert torch.npu.is_available(), 'this needs an NPU'"
 	bash -o pipefail -c '$(TOX) run -e ascend --override "testenv:ascend.base_python=$$0" 2>&1 \
 		| tee ascend-report.txt' "$$($(PYTHON) -c 'import sys; print(sys.executable)')"
+
+dist: $(TOX) ## Build the sdists and wheels of all packages, in dist
+	$(TOX) run --quiet -e dist
 
 format: $(TOX) ## Format the Python and the C++
 	$(TOX) run -e lint --notest

@@ -5,7 +5,8 @@
 # GCC does not align the stack for AVX.
 if(WIN32 AND NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   message(FATAL_ERROR "On Windows kitchen-cpu needs Clang, but the compiler is "
-    "${CMAKE_CXX_COMPILER_ID}. Add 'C++ Clang tools for Windows' in the Visual Studio Installer.")
+    "${CMAKE_CXX_COMPILER_ID}. Add 'C++ Clang tools for Windows' in the Visual Studio Installer, "
+    "and give pip the option --config-settings=cmake.args=-TClangCL.")
 endif()
 
 # An sdist carries its own copy of the headers that the backends share.
