@@ -1,11 +1,13 @@
 """A third party defines ops with the same means as the core."""
 
+import threading
+
 import pytest
 import torch
 from torch import Tensor
 
 import kitchen
-from kitchen.backend import Backward, Op, ops
+from kitchen.backend import Backward, Kernel, Op, ops
 
 
 def scale(x: Tensor, factor: float) -> Tensor:
@@ -34,6 +36,21 @@ def test_a_plugin_defines_an_op_through_its_hook(add_plugin, define, served, x):
     assert ops[op.name] is op
     assert torch.equal(op.call(x, 2), x + x)
     assert served(op.call, x, 2) == "reference"
+
+
+def test_defining_an_op_does_not_wait_for_a_backend_that_is_loading(add_backend, define, served, x):
+    """The backend may in turn be waiting to import the module that defines the op."""
+    defined = []
+    thread = threading.Thread(target=lambda: defined.append(define(scale)))
+
+    def probe():
+        thread.start()
+        thread.join(10)
+        return None if defined else "it waited in vain"
+
+    add_backend("vendor", ops.silu, probe=probe)
+    assert served(kitchen.silu, x) == "vendor"
+    assert served(defined[0].call, x, 2) == "reference"
 
 
 def test_a_new_op_is_dispatched_like_any_other(scale_op, add_backend, served, x):
@@ -114,6 +131,34 @@ def test_check_values_runs_before_every_call_even_a_hit(define):
         op.call(-torch.ones(2), 1.0)
 
 
+@pytest.mark.parametrize(
+    ("formula", "error", "message"),
+    [
+        (lambda saved, grad: {"input": grad}, TypeError, r"the keys \['input'\].* among \['x'\]"),
+        (lambda saved, grad: grad, TypeError, "gave a Tensor, but must give a dict"),
+        (lambda saved, grad: {"x": saved.x}, AttributeError, "`x` was not saved"),
+    ],
+)
+def test_a_mistaken_backward_formula_says_what_is_needed(define, x, formula, error, message):
+    y = define(scale, backward=Backward(formula)).call(x.requires_grad_(), 2.0)
+    with pytest.raises(error, match=message):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("check", [lambda x, factor: None, lambda x, factor: x.shape])
+def test_a_check_must_describe_the_result(define, x, check):
+    with pytest.raises(TypeError, match="must give a TensorMeta"):
+        define(scale, check=check).call(x, 2.0)
+
+
+def test_a_kernel_that_calls_its_own_op_is_named_once(scale_op, add_backend, x):
+    add_backend("vendor", Kernel(scale_op, lambda x, factor: scale_op.call(x, factor)))
+    with pytest.raises(RecursionError) as caught:
+        scale_op.call(x, 2.0)
+    assert str(caught.value).count("in kernel 'vendor'") == 1
+
+
+def by_keyword(x: Tensor, *, factor: float) -> Tensor: ...
 def unannotated(x, factor: float) -> Tensor: ...
 def scalar_first(factor: float, x: Tensor) -> Tensor: ...
 def reserved(x: Tensor, kitchen_mode: str) -> Tensor: ...
@@ -130,6 +175,10 @@ def returns_number(x: Tensor) -> float: ...
         ("bad_", {"writes": ("factor",)}, TypeError, "must name tensor parameters"),
         ("bad_", {"writes": ("x",), "backward": Backward(dict)}, ValueError, "backward pass"),
         ("bad", {"backward": Backward(dict, saves=("y",))}, ValueError, r"`saves` names \['y'\]"),
+        ("bad", {"backward": Backward(dict, saves="x")}, TypeError, "must be a tuple of names"),
+        ("bad", {"backward": Backward(dict, describes=("y",))}, ValueError, "`describes` names"),
+        ("bad", {"backward": scale}, TypeError, "`backward` must be a Backward"),
+        ("bad", {"reference": by_keyword}, TypeError, "no keyword-only parameter"),
         ("bad", {"reference": unannotated}, TypeError, "`x` is annotated None"),
         ("bad", {"reference": scalar_first}, TypeError, "tensors must come first"),
         ("bad", {"reference": reserved}, TypeError, "no parameter may start with"),

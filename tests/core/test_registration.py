@@ -1,13 +1,15 @@
 """A plugin's mistakes are caught when it registers, and harm no other plugin."""
 
+import importlib
 import types
 import warnings
 
 import pluggy
 import pytest
+import torch
 
 import kitchen
-from kitchen.backend import PORTABLE, Backend, Kernel, ops, register, unregister
+from kitchen.backend import PORTABLE, Backend, Kernel, aligned, floats, ops, register, unregister
 
 pytestmark = pytest.mark.usefixtures("core_alone")
 
@@ -26,6 +28,8 @@ def declare(name="vendor", **options):
         ((ops.silu, SILU), {"prepare": repr}, TypeError, "exactly one of"),
         ((ops.silu, lambda y: y), {}, TypeError, r"silu takes \(y\), but the spec has \(x\)"),
         ((ops.gelu, SILU), {}, TypeError, r"the spec has \(x, approximate\)"),
+        ((ops.gelu, lambda x, *, approximate: x), {}, TypeError, "`approximate` .* keyword-only"),
+        ((ops.silu, SILU), {"devices": ("CUDA",)}, ValueError, "`devices` has 'CUDA'"),
         ((ops.silu,), {"prepare": lambda: None}, TypeError, "must take one argument"),
         ((ops.silu, SILU), {"accepts": callable}, TypeError, "must be a Predicate"),
         ((ops.silu, SILU), {"guarantee": "portable"}, TypeError, "INVARIANT or PORTABLE"),
@@ -45,6 +49,8 @@ def test_a_malformed_kernel_is_refused(arguments, options, error, message):
         ({"name": "Vendor"}, ValueError, "the name of a backend"),
         ({"name": "a,b"}, ValueError, "the name of a backend"),
         ({"devices": "cpu"}, TypeError, "`devices` must be a tuple"),
+        ({"devices": ("cuda:0",)}, ValueError, "`devices` has 'cuda:0'"),
+        ({"devices": (torch.device("cpu"),)}, ValueError, "needs device types"),
         ({"priority": None}, TypeError, "`priority` must be an integer"),
     ],
 )
@@ -57,6 +63,7 @@ def test_a_malformed_backend_is_refused(options, error, message):
     ("hooks", "error", "message"),
     [
         ({"kitchen_backend": lambda: "vendor"}, TypeError, "must return a Backend"),
+        ({"kitchen_backend": lambda: None}, TypeError, "must return a Backend, but gave None"),
         ({"kitchen_backend": lambda: declare("other")}, ValueError, "must be named 'vendor'"),
         ({"kitchen_backends": declare}, pluggy.PluginValidationError, "kitchen_backends"),
         ({"kitchen_select": lambda kernels: None}, pluggy.PluginValidationError, "kernels"),
@@ -72,10 +79,46 @@ def test_a_refused_plugin_leaves_nothing_behind(
     assert served(kitchen.silu, x) == "vendor"
 
 
-@pytest.mark.parametrize("members", [{}, {"KITCHEN_API": 2}])
-def test_a_plugin_must_state_this_api_version(members):
-    with pytest.raises(RuntimeError, match="this core has plugin API 1"):
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [({}, "must state `KITCHEN_API = 1`"), ({"KITCHEN_API": 2}, "this core has plugin API 1")],
+)
+def test_a_plugin_must_state_this_api_version(members, message):
+    with pytest.raises(RuntimeError, match=message):
         register(type("Plugin", (), members), "vendor")
+
+
+@pytest.mark.parametrize("hook", ["kitchen_backend", "kitchen_ops", "kitchen_select"])
+def test_a_hook_that_is_not_marked_is_refused(hook):
+    with pytest.raises(TypeError, match=f"`{hook}` must be marked"):
+        register(type("Plugin", (), {"KITCHEN_API": 1, hook: lambda: None}), "vendor")
+
+
+def test_a_module_that_is_found_before_it_has_its_hooks_is_refused(tmp_path, monkeypatch):
+    lines = "import sys, kitchen.backend", "KITCHEN_API = 1"
+    found = "kitchen.backend.register(sys.modules[__name__], 'hasty')"
+    (tmp_path / "hasty.py").write_text("\n".join([*lines, found]))
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RuntimeError, match="while it was being imported"):
+        importlib.import_module("hasty")
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: floats() and aligned(to=16), TypeError, "join with `&`"),
+        (lambda: floats() or aligned(to=16), TypeError, "join with `&`"),
+        (lambda: aligned(to=16) & floats, TypeError, "unsupported operand"),
+        (lambda: aligned(to=128), ValueError, "`to` is 128"),
+    ],
+)
+def test_a_predicate_that_would_not_mean_what_it_says_is_refused(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
+
+
+def test_a_description_states_each_limit_once():
+    assert str(floats() & aligned(to=4) & floats()) == "fp32/fp16/bf16; aligned to 4 bytes"
 
 
 def test_an_unhashable_plugin_is_refused():
@@ -99,6 +142,7 @@ def test_unregistering_an_unknown_name_is_an_error():
     [
         ({"probe": lambda: 1 / 0}, "ZeroDivisionError"),
         ({"probe": lambda: False}, "its probe must return None or a reason"),
+        ({"kernels": lambda: None}, "must return a list of Kernel, but gave None"),
         ({"kernels": lambda: [SILU]}, "must be of type Kernel"),
         ({"kernels": lambda: [Kernel(ops.silu, SILU)] * 2}, "two kernels for silu"),
         ({"kernels": lambda: [Kernel(ops.sillu, SILU)]}, "no op is named 'sillu'"),

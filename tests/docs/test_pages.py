@@ -115,3 +115,8 @@ def test_the_ops_page_gives_the_signature_of_every_function():
 def test_a_page_names_all_that_its_module_exports(page, module):
     text = (ROOT / "docs" / page).read_text()
     assert [name for name in module.__all__ if not re.search(rf"`[\w.@]*\b{name}\b", text)] == []
+
+
+def test_the_constants_that_the_plugin_api_names_exist():
+    named = set(re.findall(r"`([A-Z][A-Z_]+)`", (ROOT / "docs/plugin-api.md").read_text()))
+    assert {name for name in named if not name.startswith("KITCHEN_")} <= {*kitchen.backend.__all__}

@@ -38,9 +38,8 @@ class Saved:
         narrowed.__dict__ = vars(self) | {"_wanted": self._wanted.difference(names)}
         return narrowed
 
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"`{name}` was not saved: name a tensor in the `saves` of `Backward`")
 
 
 Formula = Callable[..., Mapping[str, Tensor | None]]
@@ -101,6 +100,21 @@ class _Recipe(NamedTuple):
     returns: tuple[str | None, ...]  # For each input of the node, the name of a wanted gradient.
 
 
+def _check_gradients(op: Op, gradients: object) -> None:
+    """A gradient under a mistaken name would read as zero."""
+    names = op.signature.names[: op.signature.tensor_count]
+    if not isinstance(gradients, Mapping):
+        came = f"a {type(gradients).__name__}"
+    elif unknown := [name for name in gradients if name not in names]:
+        came = f"the keys {unknown}"
+    else:
+        return
+    raise TypeError(
+        f"the backward formula of {op.name} gave {came}, but must give a dict with keys among"
+        f" {list(names)}"
+    )
+
+
 def _node_functions(op: Op) -> tuple[Callable[..., None], Callable[..., Any]]:
     """Return `keep(ctx, arguments, mode, output)` and `backward(ctx, *grads)` for an op."""
     names, count, rule = op.signature.names, op.signature.tensor_count, op.backward
@@ -152,6 +166,8 @@ def _node_functions(op: Op) -> tuple[Callable[..., None], Callable[..., Any]]:
                 gradients = formula(saved, *grads)
         else:
             gradients = formula(saved, *grads)
+        if type(gradients) is not dict or not recipe.wanted.issubset(gradients):
+            _check_gradients(op, gradients)
         return tuple(map(gradients.get, recipe.returns))
 
     return keep, backward

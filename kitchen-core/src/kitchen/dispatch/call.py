@@ -12,6 +12,15 @@ if TYPE_CHECKING:
     from kitchen.dispatch.op import Op
 
 
+def _check_absent(op: Op, described: object) -> None:
+    """A check that forgets to return would otherwise make every call give None."""
+    if described is not None or not all(result.optional for result in op.signature.results):
+        raise TypeError(
+            f"the `check` of {op.name} gave {described!r}, but must give a TensorMeta for each"
+            " result, such as `x.dense()`"
+        )
+
+
 class Call:
     """A call that has passed its spec's check. Predicates, `prepare` and `select` hooks get one.
 
@@ -36,6 +45,8 @@ class Call:
                 )
         outputs = op.check(*tensors, *scalars)
         if type(outputs) is not tuple:
+            if not isinstance(outputs, TensorMeta):
+                _check_absent(op, outputs)
             outputs = () if outputs is None else (outputs,)
         self.outputs: tuple[TensorMeta | None, ...] = outputs
 

@@ -19,7 +19,7 @@ hookimpl = pluggy.HookimplMarker("kitchen")
 
 
 @hookspec
-def kitchen_backend() -> Backend | None:
+def kitchen_backend() -> Backend:  # type: ignore[empty-body]
     """Return the plugin's backend. Keep this cheap, and import no vendor library."""
 
 

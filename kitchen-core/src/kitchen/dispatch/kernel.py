@@ -56,6 +56,9 @@ def check_name(kind: str, name: object) -> None:
 def _check_devices(devices: object) -> None:
     if not isinstance(devices, tuple | None):
         raise TypeError(f"`devices` must be a tuple such as ('cpu',), but is {devices!r}")
+    for device in devices or ():  # No tensor's `device.type` would equal "cuda:0" or "CUDA".
+        if not isinstance(device, str) or not re.fullmatch(r"[a-z]\w*", device):
+            raise ValueError(f"`devices` has {device!r}, but needs device types such as 'cuda'")
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,12 +128,14 @@ class Kernel:
         if self.name is not None:
             check_name("a kernel", self.name)
         if self.function is not None:
-            found, needed = tuple(inspect.signature(self.function).parameters), self.op.signature
-            if found != needed.names:
+            found, needed = inspect.signature(self.function).parameters, self.op.signature.names
+            if tuple(found) != needed:
                 raise TypeError(
-                    f"{owner} takes ({', '.join(found)}), but the spec has"
-                    f" ({', '.join(needed.names)})"
+                    f"{owner} takes ({', '.join(found)}), but the spec has ({', '.join(needed)})"
                 )
+            for name, parameter in found.items():
+                if parameter.kind is parameter.KEYWORD_ONLY:
+                    raise TypeError(f"`{name}` of {owner} is keyword-only, but comes by position")
         elif self.prepare is not None:
             try:
                 inspect.signature(self.prepare).bind("call")

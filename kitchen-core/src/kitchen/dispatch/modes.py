@@ -184,10 +184,11 @@ def check_backend_name(name: object, source: str = "") -> None:
 def op_name(wanted: object) -> str:
     """Return the name of the op behind an op, a public function, or the name of either."""
     registry.manager()
-    for op in registry.ops.values():
+    for op in list(registry.ops.values()):
         if wanted in (op, op.name, *op.functions, *op.functions.values()):
             return op.name
-    raise ValueError(f"{wanted!r} is not a Kitchen op or function; `kitchen ops` lists them")
+    hint = ", and `@op.function` marks a plugin's own" if callable(wanted) else ""
+    raise ValueError(f"{wanted!r} is not a Kitchen op or function; `kitchen ops` lists them{hint}")
 
 
 class Override(NamedTuple):

@@ -17,6 +17,17 @@ if TYPE_CHECKING:
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+def _check_backward(name: str, backward: object, parameters: tuple[str, ...]) -> None:
+    if not isinstance(backward, autograd.Backward):
+        raise TypeError(f"{name}: `backward` must be a Backward, but is {backward!r}")
+    saves = () if callable(backward.saves) else backward.saves
+    for field, names in (("saves", saves), ("describes", backward.describes)):
+        if isinstance(names, str):
+            raise TypeError(f"{name}: `{field}` must be a tuple of names, but is {names!r}")
+        if unknown := {*names} - {*parameters, *backward.results}:
+            raise ValueError(f"{name}: `{field}` names {sorted(unknown)}, which the op lacks")
+
+
 class Op:
     """An operator. Defining one also defines `torch.ops.kitchen.<name>`.
 
@@ -67,10 +78,10 @@ class Op:
         self.writes = writes
         self.samples = samples
         self.signature = Signature(name, reference, writes)
-        if backward and not callable(backward.saves):
-            unknown = {*backward.saves} - {*self.signature.names, *backward.results}
-            if unknown:
-                raise ValueError(f"{name}: `saves` names {sorted(unknown)}, which the op lacks")
+        if getattr(reference, "__code__", None) and reference.__code__.co_kwonlyargcount:
+            raise TypeError(f"{name}: the reference must have no keyword-only parameter")
+        if backward is not None:
+            _check_backward(name, backward, self.signature.names)
 
         #: The public functions that spell this op, by name.
         self.functions: dict[str, Callable[..., Any]] = {}

@@ -275,6 +275,8 @@ def _checked(call: Call, runner: Runner) -> Runner:
 def _name_kernel(error: Exception, call: Call, candidate: Candidate) -> None:
     """Say in an error where it came from. Its type stays, since callers catch by type."""
     origin = f"[in kernel {candidate.name!r} for {call}]"
+    if origin in str(error):  # The kernel has called itself.
+        return
     if len(error.args) == 1 and error.args[0] == str(error):
         error.args = (f"{error} {origin}",)
     if origin not in str(error):

@@ -26,12 +26,18 @@ class Predicate:
         self.decline = decline
 
     def __and__(self, other: Predicate) -> Predicate:
+        if not isinstance(other, Predicate):
+            return NotImplemented
         first, second = self.decline, other.decline
         return Predicate(
-            f"{self}; {other}",
+            "; ".join(dict.fromkeys(f"{self}; {other}".split("; "))),
             lambda call: first(call) or second(call),
             self.tensors + other.tensors,
         )
+
+    def __bool__(self) -> bool:
+        """`first and second` would drop the first limit without a word."""
+        raise TypeError(f"the predicate ({self}) has no truth value: join with `&`, not `and`")
 
     def __repr__(self) -> str:
         return self.description
@@ -126,6 +132,8 @@ def multiple_of(*names: str, size: int, dim: int = -1) -> Predicate:
 
 def aligned(*names: str, to: int) -> Predicate:
     """The named tensors, or all, start at a multiple of `to` bytes, which is at most 64."""
+    if to not in (1, 2, 4, 8, 16, 32, 64):  # `TensorMeta.alignment` cannot tell any other.
+        raise ValueError(f"`to` is {to!r}, but must be a power of two up to 64")
 
     def fault(meta: TensorMeta) -> str | None:
         return None if meta.alignment >= to else f"is aligned to {meta.alignment} bytes, not {to}"

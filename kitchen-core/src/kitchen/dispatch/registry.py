@@ -7,7 +7,7 @@ import functools
 import importlib
 import os
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -62,6 +62,7 @@ class Plugin:
         self.ledgers: dict[torch.device, Ledger] = {}
         self._probed = False
         self._table: dict[Op, list[Candidate]] | None = None
+        self._newest_op: Op | None = None  # A later one calls for a new table.
 
     def serves(self, device_type: str) -> bool:
         """A plugin that never loaded may have been meant for any device."""
@@ -72,7 +73,8 @@ class Plugin:
     def table(self) -> dict[Op, list[Candidate]]:
         """Return its kernels by op. There are none if it is not available."""
         with forking.lock:
-            if self._table is None:
+            if self._table is None or self._newest_op is not _newest_op:
+                self._table, self._newest_op = None, _newest_op
                 try:
                     self._table = self._load_table()
                 except Exception as error:  # Whatever a plugin raises, the others go on.
@@ -120,7 +122,10 @@ class Plugin:
     @staticmethod
     def _gather(backend: Backend) -> dict[Op, list[Candidate]]:
         table: dict[Op, list[Candidate]] = {}
-        for kernel in backend.kernels():
+        kernels = backend.kernels()
+        if not isinstance(kernels, Iterable):
+            raise TypeError(f"its `kernels` must return a list of Kernel, but gave {kernels!r}")
+        for kernel in kernels:
             if not isinstance(kernel, Kernel):
                 raise TypeError(f"its kernels must be of type Kernel, but one is {kernel!r}")
             candidate = Candidate(backend, kernel)
@@ -161,6 +166,7 @@ def _clash(first: Candidate, second: Candidate) -> bool:
 
 #: Every op, by name.
 ops: dict[str, Op] = {}
+_newest_op: Op | None = None
 
 #: The core's own plugins: name -> module. They need no entry point, so a source tree works too.
 builtin: dict[str, str] = {}
@@ -170,18 +176,18 @@ TUNING = "tuning"
 # It is of a layer above this one, so only a process with such a file imports it.
 _TUNING_MODULE = "kitchen.tuning.plugin"
 _CORE = "kitchen-core"
+_HOOKS = ("kitchen_backend", "kitchen_ops", "kitchen_select")
 
 _plugins: list[Plugin] = []
 _manager: pluggy.PluginManager | None = None
 
 
 def add_op(op: Op) -> None:
-    with forking.lock:
-        ops[op.name] = op
-        if _manager is not None:
-            for plugin in _plugins:
-                plugin._table = None
-            forget_choices()
+    """This takes no lock: its holder may be waiting to import the module that defines the op."""
+    global _newest_op
+    ops[op.name] = _newest_op = op
+    if _manager is not None:
+        forget_choices()
 
 
 def forget_choices() -> None:
@@ -290,7 +296,15 @@ def _load(found: list[tuple[Plugin, Callable[[], object]]]) -> None:
 
 def _attach(plugin: Plugin, hooks: Any) -> None:
     """Check a plugin's hooks, and hand them to pluggy."""
+    declared = [name for name in _HOOKS if callable(getattr(hooks, name, None))]
+    if not declared and getattr(getattr(hooks, "__spec__", None), "_initializing", False):
+        raise RuntimeError(
+            "its module called or searched the ops while it was being imported, before it had"
+            " defined a hook; do that inside `kernels`"
+        )
     built_for = getattr(hooks, "KITCHEN_API", None)
+    if built_for is None:
+        raise RuntimeError(f"it must state `KITCHEN_API = {API_VERSION}`")
     if built_for != API_VERSION:
         raise RuntimeError(
             f"its KITCHEN_API is {built_for!r}, but this core has plugin API {API_VERSION};"
@@ -304,11 +318,16 @@ def _attach(plugin: Plugin, hooks: Any) -> None:
     try:
         pluggy_manager.register(hooks, plugin.name)
         pluggy_manager.check_pending()
+        for name in declared:
+            if pluggy_manager.parse_hookimpl_opts(hooks, name) is None:
+                raise TypeError(f"its `{name}` must be marked with `@kitchen.backend.hookimpl`")
         # One plugin at a time, so that a failure is laid at the right door.
         others = [other for other in pluggy_manager.get_plugins() if other is not hooks]
         for defined in pluggy_manager.subset_hook_caller("kitchen_ops", others)():
             list(defined)
-        for backend in pluggy_manager.subset_hook_caller("kitchen_backend", others)():
+        backend_hook = pluggy_manager.subset_hook_caller("kitchen_backend", others)
+        if backend_hook.get_hookimpls():
+            (backend,) = backend_hook() or [None]  # pluggy leaves None out.
             if not isinstance(backend, Backend):
                 raise TypeError(f"kitchen_backend must return a Backend, but gave {backend!r}")
             if backend.name != plugin.name:
