@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
@@ -122,3 +123,9 @@ def test_a_value_that_selects_nothing_or_too_much_is_refused(command, argv, mess
     outcome = command(*argv)
     assert outcome.code == 2
     assert message in outcome.err
+
+
+def test_a_plugin_that_exits_with_words_keeps_them(command, add_backend):
+    add_backend("vendor", probe=lambda: sys.exit("no driver"))
+    with pytest.raises(SystemExit, match="no driver"):
+        command("list")

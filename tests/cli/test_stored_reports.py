@@ -69,6 +69,7 @@ def test_options_choose_among_the_stored_figures(read, data):
         (("--threads", "1"), "--threads cannot be combined with --from"),
         (("--dtype", "fp16"), "--dtype is fp16, but no chosen row"),
         (("swiglu",), "unknown filter 'swiglu'"),
+        (("rope",), "unknown filter 'rope'; choose from gelu, silu"),
         (("--from", "absent.json"), "'absent.json', which cannot be read"),
         (("--peers", "copy", "--chart", "a.svg"), "no row can be drawn: 2 with no peer"),
     ],

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Sequence
+from difflib import get_close_matches
 from pathlib import Path
 
 import torch
@@ -129,7 +130,9 @@ def _filtered(arguments: argparse.Namespace, rows: Sequence[NamedT]) -> list[Nam
     for pattern in (*arguments.filters, *arguments.skip):
         for word in pattern.split():
             if not any(catalog.matches(row, word) for row in rows):
-                raise unknown("filter", word, (w for row in rows for w in row.name.split()))
+                near = get_close_matches(word, {w for row in rows for w in row.name.split()})
+                kinds = (row.name.partition(" ")[0] for row in rows)  # And not every size.
+                raise unknown("filter", word, near or kinds)
         if not any(catalog.matches(row, pattern) for row in rows):
             hint = "; --list shows the rows" if arguments.stored is None else ""
             raise UsageError(f"no row has all the words of {pattern!r}{hint}")

@@ -31,7 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             try:
                 code = _run(sys.argv[1:] if argv is None else argv)
             except SystemExit as stop:  # From argparse, after its help or its own error.
-                code = int(stop.code or 0)
+                if not isinstance(stop.code, int | None):  # A plugin's last words.
+                    raise
+                code = stop.code or 0
         sys.stdout.flush()
     except UsageError as error:
         print(f"kitchen: error: {error}", file=sys.stderr)

@@ -254,7 +254,9 @@ def svg(report: Report) -> str:
     canvas.y += 14
     canvas.text(_TITLE, _MARGIN, canvas.y, 17, "ink", _WIDTH, font_weight="600")
     canvas.y += 3
-    scale = "A bar is a peer's time over Kitchen's, on a log scale. Under each name is Kitchen's."
+    scale = (
+        "A bar is a peer's time over Kitchen's, on a log scale. Kitchen's time is under each name."
+    )
     canvas.paragraph(f"{scale} All rows: {', '.join(shared)}." if shared else scale)
     _draw_plot(canvas, groups, colours, set(shared))
     for peer in peers:
