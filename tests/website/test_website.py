@@ -41,6 +41,20 @@ def test_the_reference_has_every_export(name):
     assert exported - described - set(MODULES) == set()
 
 
+@pytest.mark.parametrize("name", MODULES)
+def test_the_reference_has_no_text_that_says_nothing(name):
+    text = page(f"docs/reference/{name}").select_one("article").text
+    # The last is the name of an attribute that was taken for the type of another.
+    assert re.findall(r"Alias for field|Should be overridden|= any call|\w,\) --", text) == []
+
+
+def test_the_reference_has_members_without_a_docstring():
+    described = {entry.get("id") for entry in page("docs/reference/kitchen.backend")("dt")}
+    members = ("Guarantee.PORTABLE", "TensorMeta.numel", "TensorMeta.of", "View.narrow")
+    assert {f"kitchen.backend.{member}" for member in members} <= described
+    assert "kitchen.backend.Backend.probe" not in described  # It is a field, and no method.
+
+
 def test_the_table_has_every_op_and_the_backends_that_cannot_run_here():
     cells = {}
     for table in page("docs/reference/capabilities").select("#which-kernel-serves-which-op table"):

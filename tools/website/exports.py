@@ -13,6 +13,9 @@ from docutils import nodes
 from sphinx.application import Sphinx
 from sphinx.util.docutils import SphinxDirective
 from sphinx.util.typing import ExtensionMetadata
+from torch.nn import Module
+
+from kitchen.dispatch.predicates import ANYTHING
 
 
 def _entries(module_name: str) -> Iterator[str]:
@@ -21,7 +24,10 @@ def _entries(module_name: str) -> Iterator[str]:
     for name in module.__all__:
         value = getattr(module, name)
         if inspect.isclass(value):
-            yield f".. autoclass:: {name}\n   :members:"
+            # The methods of a module are torch's to describe.
+            skipped = "\n   :exclude-members: forward, extra_repr, reset_parameters"
+            options = skipped if issubclass(value, Module) else "\n   :undoc-members:"
+            yield f".. autoclass:: {name}\n   :members:{options}"
         elif inspect.isroutine(value):
             yield f".. autofunction:: {name}"
         elif not inspect.ismodule(value):  # A module has a page of its own.
@@ -53,6 +59,28 @@ def _mark_code(
     lines[:] = text.split("\n")
 
 
+def _split_attributes(
+    app: Sphinx, kind: str, name: str, value: object, options: object, lines: list[str]
+) -> None:
+    """Of `mean, spread: ...` among the attributes, Sphinx would take one name for a type."""
+
+    def each(entry: re.Match[str]) -> str:
+        return "".join(f"    {name}:{entry[2]}" for name in entry[1].split(", "))
+
+    before, heading, after = "\n".join([*lines, ""]).partition("Attributes:\n")
+    after = re.sub(r"(?m)^ {4}(\w+(?:, \w+)+):(.*\n(?: {8}.*\n)*)", each, after)
+    lines[:] = (before + heading + after).splitlines()
+
+
+def _skip_fields(
+    app: Sphinx, kind: str, name: str, value: object, skip: bool, options: object
+) -> bool | None:
+    """A class's signature and text give its fields. Alone, each is "Alias for field number 0"."""
+    # A field's default may be a function or a member of an enum, but has another name.
+    own_name = value.name if isinstance(value, Enum) else getattr(value, "__name__", None)
+    return None if own_name == name or isinstance(value, property) else True
+
+
 def _hide_opaque_defaults(
     app: Sphinx,
     kind: str,
@@ -66,6 +94,7 @@ def _hide_opaque_defaults(
     if signature is not None:
         signature = re.sub(r"<([\w.]+): \d+>", r"\1", signature)  # A member of an enum.
         signature = re.sub(r"<(?:[^<>]|<\w+>)*>", "...", signature)
+        signature = signature.replace(f"= {ANYTHING!r}", "= ...")
     return signature, result
 
 
@@ -73,5 +102,7 @@ def setup(app: Sphinx) -> ExtensionMetadata:
     app.add_directive("exports", Exports)
     # Before napoleon, whose own directives have indented blocks too.
     app.connect("autodoc-process-docstring", _mark_code, priority=400)
+    app.connect("autodoc-process-docstring", _split_attributes, priority=400)
+    app.connect("autodoc-skip-member", _skip_fields)
     app.connect("autodoc-process-signature", _hide_opaque_defaults)
     return {"parallel_read_safe": True}
