@@ -88,6 +88,14 @@ def test_the_profiler_sees_a_call_that_needs_no_gradient(x):
     assert "kitchen::rms_norm" in [event.name for event in profile.events()]
 
 
+def test_the_profiler_sees_the_ops_of_a_backward_pass(x):
+    earlier = kitchen.silu(x.requires_grad_())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        kitchen.rms_norm(earlier).sum().backward()
+    names = {event.name for event in profile.events()}
+    assert {"kitchen::rms_norm", "kitchen::rms_norm_backward", "kitchen::silu_backward"} <= names
+
+
 def test_dispatch_and_function_modes_see_the_op_and_not_its_insides(x):
     seen = []
 
