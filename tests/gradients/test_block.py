@@ -158,6 +158,7 @@ def test_a_parameters_hooks_get_its_whole_gradient_once(x):
     assert len(seen) == 1 and torch.equal(seen[0], expected["bias"])
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="this torch has none")
 def test_the_sum_is_rounded_to_grad_dtype():
     layer = kitchen.nn.Linear(1, 1, dtype=torch.bfloat16)
     layer.weight.grad_dtype = torch.float32

@@ -90,7 +90,8 @@ class Account:
 
     def total(self, group: Any) -> Tensor:
         """Return the gradient of this rank's part of the parameter, summed over `group`."""
-        gradient = torch.empty_like(self._local, dtype=self.parameter.grad_dtype)
+        dtype = getattr(self.parameter, "grad_dtype", None)  # An older torch has none.
+        gradient = torch.empty_like(self._local, dtype=dtype)
         target = gradient if gradient.ndim == 2 else gradient.view(1, self._width)
         for rows, sums in self._tiles(list(self._products)):
             for ranks in filter(None, (*self._shared_by, group)):
