@@ -216,7 +216,8 @@ class Int8Products {
     });
     const Word* queries = panels_ + panel * Vec::kSize * words_;
     const Word* const end = queries + Vec::kSize * words_;
-    for (const Word* keys = keys_ + first * simd::kLanes; queries < end; keys += kSlicePitch) {
+    const Word* keys = keys_ + first * simd::kLanes;
+    while (queries < end) {
       unrolled<simd::kLanes>([&](auto word) KITCHEN_LAMBDA {
         const auto of_low = simd::load_as<simd::Unsigned>(queries);
         const auto of_high = simd::load_as<simd::Unsigned>(queries + simd::kLanes);
@@ -227,6 +228,7 @@ class Int8Products {
           Engine::add(high[row], of_high, key);
         });
       });
+      keys += kSlicePitch;
     }
     const Vec query_scales = load(query_scales_ + panel * Vec::kSize);
     unrolled<Rows>([&](auto row) KITCHEN_LAMBDA {

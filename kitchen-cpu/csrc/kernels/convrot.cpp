@@ -63,7 +63,7 @@ void rotate_row(float* values, Index width, Index group) {
 }
 
 KITCHEN_KERNEL(quantize_convrot_w4a4_weight) {
-  const auto& [weight, codes, scales] = first<3>(call.tensors);
+  const Tensor &weight = call.tensors[0], &codes = call.tensors[1], &scales = call.tensors[2];
   const auto group = static_cast<Index>(call.scalars[0]);
   const auto seed = static_cast<unsigned>(call.scalars[1]);
   const Index width = weight.width();
@@ -93,7 +93,7 @@ KITCHEN_KERNEL(quantize_convrot_w4a4_weight) {
 
 // rotation(codes) * scale + 0
 KITCHEN_KERNEL(dequantize_convrot_w4a4_weight) {
-  const auto& [codes, scales, out] = first<3>(call.tensors);
+  const Tensor &codes = call.tensors[0], &scales = call.tensors[1], &out = call.tensors[2];
   const auto group = static_cast<Index>(call.scalars[0]);
   const Index width = out.width();
   Scratch outer;

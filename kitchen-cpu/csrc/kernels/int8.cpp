@@ -63,7 +63,8 @@ class Experts {
 }  // namespace
 
 KITCHEN_KERNEL(dynamic_quant) {
-  const auto& [x, smooth, counts, codes, scales] = first<5>(call.tensors);
+  const Tensor &x = call.tensors[0], &smooth = call.tensors[1], &counts = call.tensors[2],
+               &codes = call.tensors[3], &scales = call.tensors[4];
   const auto seed = static_cast<unsigned>(call.scalars[0]);
   const Index width = x.width();
   const Space<3> space(Axes::all(x), {&x, &codes, &scales});
@@ -105,7 +106,8 @@ KITCHEN_KERNEL(dynamic_quant) {
 }
 
 KITCHEN_KERNEL(quantize_int8_tensorwise) {
-  const auto& [x, given, codes, result] = first<4>(call.tensors);
+  const Tensor &x = call.tensors[0], &given = call.tensors[1], &codes = call.tensors[2],
+               &result = call.tensors[3];
   const double fixed = call.scalars[0];
   const auto seed = static_cast<unsigned>(call.scalars[1]);
   with_float_type(x.dtype, [&]<class T>() {
@@ -135,7 +137,7 @@ KITCHEN_KERNEL(quantize_int8_tensorwise) {
 }
 
 KITCHEN_KERNEL(dequantize_int8_simple) {
-  const auto& [codes, scales, out] = first<3>(call.tensors);
+  const Tensor &codes = call.tensors[0], &scales = call.tensors[1], &out = call.tensors[2];
   const Pieces<3> pieces({&out, &codes, &scales});
   const Index scale_step = pieces.stride(2) / item_size(scales.dtype);
   const Cache cache = pieces.cache(out, bytes(codes) + bytes(out));
