@@ -3,11 +3,14 @@
 import copy
 import importlib.util
 import linecache
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import kitchen
 from diffusion.models import counts, error, exact, gradients, randomised
@@ -15,13 +18,18 @@ from diffusion.models import counts, error, exact, gradients, randomised
 WIDTH = 8
 
 
-def compare(module, *shapes):
-    """Return the patched module's ops and the reasons of its report, if it agrees with fp64."""
+def compare(module, *shapes, then=lambda module: None):
+    """Return the patched module's ops and the reasons of its report, if it agrees with fp64.
+
+    `then` changes something after the module is patched.
+    """
     generator = torch.Generator().manual_seed(0)
     arguments = [torch.randn(shape, generator=generator) for shape in shapes]
     oracle = exact(randomised(module))
-    expected = oracle(*(each.double() for each in arguments))
     report = kitchen.patch(module)
+    then(module)
+    then(oracle)
+    expected = oracle(*(each.double() for each in arguments))
     # The block lets the ops run where no backend is installed.
     with kitchen.use("reference"), kitchen.trace() as calls:
         found = module(*arguments)
@@ -116,6 +124,16 @@ def by_two_plus(self, x, scale, shift):
     return self.norm(x) * (2 + scale) + shift * (1 + scale)
 
 
+def is_viewed(self, x, scale, shift):
+    x = x.transpose(0, 1).contiguous().transpose(0, 1)
+    return (self.norm(x) * (1 + scale) + shift).view(-1) + self.norm(x).view(-1)
+
+
+def lists_its_variables(self, x, scale, shift):
+    x = self.norm(x) * (1 + scale) + shift
+    return x * len(locals())
+
+
 def block(forward, norm):
     module = type("Block", (nn.Module,), {"forward": forward})()
     module.norm = norm
@@ -131,12 +149,51 @@ MODULATION = [(2, 5, WIDTH), (2, 1, WIDTH), (2, 1, WIDTH)]
         *[(usual, 1), (reversed_terms, 1), (through_variables, 1), (in_a_loop, 2), (used_again, 1)],
         *[(in_one_branch, 1), (input_is_overwritten, 0), (has_an_alias, 0), (is_captured, 0)],
         *[(without_gradient, 0), (grows, 0), (by_a_number, 0), (by_two_plus, 0)],
+        *[(is_viewed, 1), (lists_its_variables, 0)],
     ],
 )
 def test_modulation_is_fused_only_where_that_means_the_same(forward, fused):
     norm = nn.LayerNorm(WIDTH, elementwise_affine=forward is not input_is_overwritten)
     calls, _ = compare(block(forward, norm), *MODULATION)
     assert calls["adaln"] == fused
+
+
+def through_a_child(self, x, scale, shift):
+    x = x.clone()
+    normed = self.norm(x)
+    other = self.expand(x)
+    return normed * (1 + scale) + other
+
+
+def test_a_child_with_the_name_of_a_tensors_method_may_write():
+    module = block(through_a_child, nn.LayerNorm(WIDTH, elementwise_affine=False))
+    module.expand = nn.ReLU(inplace=True)
+    assert not compare(module, *MODULATION)[0]["adaln"]
+
+
+GAIN = 1
+CALLS = 0
+
+
+def uses_globals(self, x, scale, shift):
+    global CALLS
+    CALLS += 1
+    return (self.norm(x) * (1 + scale) + shift) * GAIN
+
+
+def test_globals_are_those_of_the_file(monkeypatch):
+    module, before = block(uses_globals, nn.LayerNorm(WIDTH)), CALLS
+    calls, _ = compare(
+        module, *MODULATION, then=lambda _: monkeypatch.setitem(globals(), "GAIN", 3)
+    )
+    assert calls["adaln"] == 1
+    assert before + 2 == CALLS
+
+
+def test_a_bias_outlives_its_weight():
+    module = block(usual, nn.LayerNorm(WIDTH))
+    calls, _ = compare(module, *MODULATION, then=lambda each: setattr(each.norm, "weight", None))
+    assert calls["adaln"] == 1
 
 
 class OffsetNorm(nn.RMSNorm):
@@ -149,7 +206,14 @@ class ClampedNorm(nn.RMSNorm):
         return super().forward(x.clamp(-1, 1))
 
 
-@pytest.mark.parametrize(("kind", "fused"), [(nn.RMSNorm, 1), (OffsetNorm, 1), (ClampedNorm, 0)])
+class DoubledNorm(nn.RMSNorm):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fused"), [(nn.RMSNorm, 1), (OffsetNorm, 1), (ClampedNorm, 0), (DoubledNorm, 0)]
+)
 def test_only_a_confirmed_norm_is_fused(kind, fused):
     calls, _ = compare(block(usual, kind(WIDTH, 1e-5)), *MODULATION)
     assert calls["rms_adaln"] == fused
@@ -339,6 +403,14 @@ def only_many_heads(x, cos, sin):
     return split_half(x, cos, sin)
 
 
+def in_blocks(x, cos, sin):
+    return torch.cat(list(map(split_half, *(each.split(64, -1) for each in (x, cos, sin)))), -1)
+
+
+def in_groups(x, cos, sin):
+    return split_half(torch.cat(x.split(8, 1)[::-1], 1), cos, sin)
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
@@ -347,6 +419,8 @@ def only_many_heads(x, cos, sin):
         (mixes_tokens, "it differs from rope on ordinary values"),
         (only_some_heads, "it "),
         (only_many_heads, "it may take another path for inputs of another size"),
+        (in_blocks, "it differs from rope for wide heads"),
+        (in_groups, "it differs from rope for many "),
     ],
 )
 def test_a_function_that_is_not_rope_is_left(monkeypatch, function, reason):
@@ -354,6 +428,114 @@ def test_a_function_that_is_not_rope_is_left(monkeypatch, function, reason):
     calls, reasons = compare(Attention(HeadsFirst()), *HEADS_FIRST)
     assert calls == {"rms_norm": 2, "attention": 1}
     assert f"{function.__name__}: {reason}" in reasons
+
+
+TABLES = {}
+FIRST = None
+
+
+def cached_in_a_dictionary(x, cos, sin):
+    return split_half(x, *TABLES.setdefault(x.dtype, (cos, sin)))
+
+
+def cached_in_a_default(x, cos, sin, tables=TABLES):
+    return split_half(x, *tables.setdefault(x.dtype, (cos, sin)))
+
+
+def cached_in_a_global(x, cos, sin):
+    global FIRST
+    FIRST = FIRST or (cos, sin)
+    return split_half(x, *FIRST)
+
+
+@pytest.mark.parametrize(
+    "function", [cached_in_a_dictionary, cached_in_a_default, cached_in_a_global]
+)
+def test_no_probe_fills_a_users_cache(monkeypatch, function):
+    monkeypatch.setitem(globals(), "rope", function)
+    report = kitchen.patch(Attention(HeadsFirst()))
+    assert (TABLES, FIRST) == ({}, None)
+    assert f"{function.__name__}: it depends on" in str(report.left)
+
+
+INTERLEAVED = False
+
+
+def interleaved(x, cos, sin):
+    return x * cos + torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2) * sin
+
+
+def either(x, cos, sin):
+    return (interleaved if INTERLEAVED else split_half)(x, cos, sin)
+
+
+CHANGES = [("INTERLEAVED", True), ("split_half", interleaved), ("rope", interleaved)]
+
+
+@pytest.mark.parametrize(
+    "how", ["eager", "pickled", pytest.param("compiled", marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize(("name", "value"), CHANGES, ids=[name for name, _ in CHANGES])
+def test_a_verdict_ends_when_a_global_of_the_function_changes(monkeypatch, name, value, how):
+    monkeypatch.setitem(globals(), "rope", either)
+    stock = randomised(Attention(HeadsFirst()))
+    module, arguments = copy.deepcopy(stock), [torch.randn(shape) for shape in HEADS_FIRST]
+    kitchen.patch(module)
+    if how == "compiled":
+        torch.compiler.reset()
+        module.compile(fullgraph=True, backend="eager")
+    for fused in (1, 0):
+        if how == "pickled":
+            module = pickle.loads(pickle.dumps(module))
+        with kitchen.use("reference"), kitchen.trace() as calls:
+            torch.testing.assert_close(module(*arguments), stock(*arguments))
+        assert counts(calls)["rms_rope"] == fused
+        monkeypatch.setitem(globals(), name, value)
+
+
+class OwnOrGiven:
+    def __call__(self, attn, q, cos, sin, rope=interleaved):
+        if rope is None:
+
+            def rope(x, cos, sin):
+                return split_half(x, cos, sin)
+
+        return rope(attn.norm_q(q), cos, sin)
+
+
+def test_a_nested_function_vouches_for_no_argument_of_its_name():
+    assert compare(Attention(OwnOrGiven()), *HEADS_FIRST[1:])[0] == {"rms_norm": 1}
+
+
+class Viewing:
+    def __call__(self, attn, q, cos, sin):
+        return rope(attn.norm_q(q.transpose(1, 2)), cos, sin).view(-1)
+
+
+@pytest.mark.parametrize("fused", ["rms_rope", "rope"])
+def test_a_result_that_was_contiguous_stays_so(monkeypatch, fused):
+    monkeypatch.setitem(globals(), "rope", stacked)
+    module = Attention(Viewing(), nn.RMSNorm if fused == "rms_rope" else nn.LayerNorm)
+    assert compare(module, (2, 5, 3, WIDTH), (5, WIDTH // 2), (5, WIDTH // 2))[0][fused] == 1
+
+
+def stacked(x, cos, sin):
+    first, second = x.contiguous().unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.stack((first * cos - second * sin, first * sin + second * cos), -1).flatten(-2)
+
+
+def test_threads_share_a_patched_module():
+    stock = randomised(Attention(HeadsFirst()))
+    module = copy.deepcopy(stock)
+    kitchen.patch(module)
+
+    def check(tokens):
+        arguments = [torch.randn(*shape[:-2], tokens, WIDTH) for shape in HEADS_FIRST]
+        with kitchen.use("reference"):
+            torch.testing.assert_close(module(*arguments), stock(*arguments))
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(check, range(1, 25)))
 
 
 class Both:
@@ -388,6 +570,9 @@ class Plain:
         ((1, 2, 5, WIDTH), {}, 0),
         ((2, 1, 5, WIDTH), {}, 0),
         ((2, 2, 5, WIDTH), {"dropout_p": 0.5}, 0),
+        ((2, 2, 5, WIDTH), {"scale": torch.tensor(0.5)}, 0),
+        ((2, 2, 5, WIDTH), {"attn_mask": causal_upper_left(3, 5)}, 0),
+        ((2, 2, 5, WIDTH), {"attn_mask": causal_lower_right(3, 5)}, 0),
         ((2, 2, 5, WIDTH), {"attn_mask": torch.tensor([True, False])[:, None, None, None]}, 1),
     ],
 )
@@ -402,3 +587,15 @@ def test_attention_keeps_the_meaning_that_pytorch_gives_it(keys, options, served
     with kitchen.use("reference"), kitchen.trace() as calls:
         torch.testing.assert_close(module(q, k, v, **options), expected)
     assert len(calls) == served
+
+
+class Static:
+    @staticmethod
+    def __call__(attn, q, k, v, mask=None):
+        return functional.scaled_dot_product_attention(q, k, v, mask)
+
+
+def test_a_static_method_is_left():
+    calls, reasons = compare(Attention(Static()), *[(2, 2, 3, WIDTH)] * 3)
+    assert not calls
+    assert "is not a plain method" in reasons

@@ -1,4 +1,4 @@
-"""Copies a function so that some of its global names mean something else. Its module is untouched.
+"""Copies a function with other globals or other code. Its module is untouched.
 
 This reaches what a `forward` calls as a plain function, where there is no child to patch.
 """
@@ -7,27 +7,31 @@ from __future__ import annotations
 
 import dis
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from kitchen.integrations.patching.recogniser import Function, UnconfirmedError
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yield those of the code, and of all that is defined within it."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+            yield from instructions(constant)
 
 
 def globals_read(function: Function) -> dict[str, Any]:
     """Return the globals that a function names, looking through its decorators."""
     inner = inspect.unwrap(function)
-    if not inspect.isfunction(inner):
-        return {}
-    names = [step.argval for step in _instructions(inner.__code__) if step.opname == "LOAD_GLOBAL"]
-    return {name: inner.__globals__[name] for name in names if name in inner.__globals__}
+    return own_globals_read(inner) if inspect.isfunction(inner) else {}
+
+
+def own_globals_read(function: FunctionType) -> dict[str, Any]:
+    scope, steps = function.__globals__, instructions(function.__code__)
+    names = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
+    return {name: scope[name] for name in names if name in scope}
 
 
 def names_used(function: Function) -> tuple[str, ...]:
@@ -36,35 +40,63 @@ def names_used(function: Function) -> tuple[str, ...]:
     return inner.__code__.co_names if inspect.isfunction(inner) else ()
 
 
-def overlaid(
-    function: Function, names: Mapping[str, Any], code: CodeType | None = None
-) -> Function:
-    """Return a copy of the function, and of its decorators, in which `names` hide the globals.
+def overlaid(function: Function, names: Mapping[str, Any]) -> Function:
+    """Return a copy of the function, and of its decorators, in which `names` hide the globals."""
 
-    `code` takes the place of the innermost function's own.
-    """
-    if not isinstance(function, FunctionType):
-        raise UnconfirmedError("its forward is not a plain function")
-    scope, closure = function.__globals__, function.__closure__
-    attributes = dict(vars(function))
-    if wrapped := attributes.get("__wrapped__"):
-        if not any(_holds(cell, wrapped) for cell in closure or ()):
-            raise UnconfirmedError("its forward has a decorator that cannot be copied")
-        inner = attributes["__wrapped__"] = overlaid(wrapped, names, code)
-        closure = tuple(CellType(inner) if _holds(c, wrapped) else c for c in closure or ())
-    else:
-        if any(step.opname == "STORE_GLOBAL" for step in _instructions(function.__code__)):
+    def change(inner: FunctionType) -> FunctionType:
+        if any(step.opname == "STORE_GLOBAL" for step in instructions(inner.__code__)):
             raise UnconfirmedError("its forward assigns to a global")
-        scope = {**scope, **names}
+        scope = {**inner.__globals__, **names}
         # Given a module's name, Dynamo would read the globals from that module and not from here.
         scope.pop("__name__", None)
+        return _like(inner, inner.__code__, scope, inner.__closure__)
+
+    return _within_decorators(function, change)
+
+
+def recoded(function: Function, code: CodeType, names: Mapping[str, Any]) -> Function:
+    """Return a copy of the function, and of its decorators, that runs `code`.
+
+    It shares the function's globals and free variables. `names` are further free variables.
+    """
+
+    def change(inner: FunctionType) -> FunctionType:
+        cells = {name: CellType(value) for name, value in names.items()}
+        cells.update(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True))
+        closure = tuple(cells[name] for name in code.co_freevars)
+        return _like(inner, code, inner.__globals__, closure)
+
+    return _within_decorators(function, change)
+
+
+def _within_decorators(
+    function: Function, change: Callable[[FunctionType], FunctionType]
+) -> FunctionType:
+    if not isinstance(function, FunctionType):
+        raise UnconfirmedError("its forward is not a plain function")
+    wrapped, cells = vars(function).get("__wrapped__"), function.__closure__ or ()
+    if not wrapped:
+        return change(function)
+    if not any(_holds(cell, wrapped) for cell in cells):
+        raise UnconfirmedError("its forward has a decorator that cannot be copied")
+    inner = _within_decorators(wrapped, change)
+    closure = tuple(CellType(inner) if _holds(cell, wrapped) else cell for cell in cells)
+    result = _like(function, function.__code__, function.__globals__, closure)
+    vars(result)["__wrapped__"] = inner
+    return result
+
+
+def _like(
+    function: FunctionType,
+    code: CodeType,
+    scope: dict[str, Any],
+    closure: tuple[CellType, ...] | None,
+) -> FunctionType:
     # Dynamo keeps compiled code on the code object, so the stock function must not share it.
-    if wrapped or code is None:
-        code = function.__code__.replace()
-    result = FunctionType(code, scope, function.__name__, function.__defaults__, closure)
+    result = FunctionType(code.replace(), scope, function.__name__, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
     result.__module__ = function.__module__
-    vars(result).update(attributes)
+    vars(result).update(vars(function))
     return result
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +38,7 @@ _Dtypes = tuple[tuple[tuple[torch.dtype, torch.dtype], torch.dtype], ...]
 
 
 class Operands(NamedTuple):
-    """What a norm's op takes besides its input, and the dtype of the module's result."""
+    """What a norm's op takes besides its input, and what the module's result is like."""
 
     centred: bool
     weight: Tensor | None
@@ -46,11 +46,16 @@ class Operands(NamedTuple):
     offset: float
     eps: float
     dtype: torch.dtype
+    contiguous: bool
 
 
 @dataclass(frozen=True)
 class Norm(Replacement):
-    """`weight` and `bias` name attributes. `eps` names one, or is the number itself."""
+    """`weight` and `bias` name attributes. `eps` names one, or is the number itself.
+
+    The op keeps its input's order in memory. If the module's result is `contiguous` all the same,
+    its caller may rely on that for a `view`.
+    """
 
     centred: bool
     weight: str | None
@@ -59,6 +64,7 @@ class Norm(Replacement):
     eps: str | float
     dtypes: _Dtypes
     accelerator_autocast_dtypes: _Dtypes
+    contiguous: bool = False
 
     @property
     def description(self) -> str:
@@ -73,7 +79,7 @@ class Norm(Replacement):
     def build(self, stock: Function) -> Function:
         norm = (layer_norm_op if self.centred else rms_norm_op).call
         centred, offset, weight_name, bias_name = self.centred, self.offset, self.weight, self.bias
-        eps_source = self.eps
+        eps_source, contiguous = self.eps, self.contiguous
         plain, widened = dict(self.dtypes), dict(self.accelerator_autocast_dtypes)
         autocast_matters = plain != widened
 
@@ -87,11 +93,11 @@ class Norm(Replacement):
             eps = getattr(module, eps_source) if isinstance(eps_source, str) else eps_source
             if eps is None and wanted is not None:  # As in torch.nn.RMSNorm.
                 eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
-            return centred, weight, bias, offset, eps, wanted
+            return centred, weight, bias, offset, eps, wanted, contiguous
 
         def forward(module: nn.Module, x: Tensor) -> Any:
             dtype = x.dtype
-            _, weight, bias, _, eps, wanted = read(module, x, dtype)
+            _, weight, bias, _, eps, wanted, _ = read(module, x, dtype)
             if wanted is None:
                 beside = "" if weight is None else f" with a weight of {weight.dtype}"
                 refuse_if_deterministic(module, f"it got an input of {dtype}{beside}")
@@ -99,6 +105,8 @@ class Norm(Replacement):
             if wanted != dtype:  # Round once, to the stock module's dtype.
                 x = x.to(torch.promote_types(dtype, wanted))
             result = norm(x, weight, bias, eps) if centred else norm(x, weight, eps, offset)
+            if contiguous:
+                result = result.contiguous()
             return result if wanted == dtype else result.to(wanted)
 
         vars(forward)[_READER] = read
@@ -109,6 +117,8 @@ def operands_of(module: Any, x: Tensor, dtype: torch.dtype) -> Operands | None:
     """Describe a patched norm's call on x as `dtype`, if nothing would notice its absence."""
     forward = getattr(module, "forward", None)
     if type(forward) is not Forward or has_hooks(module) or _has_any_global_hook():
+        return None
+    if type(module).__call__ is not nn.Module.__call__:
         return None
     read = getattr(forward.recipe.function, _READER, None)
     operands = None if read is None else Operands(*read(module, x, dtype))
@@ -159,7 +169,9 @@ def _confirm(module: nn.Module) -> Norm:
     width = _width(template)
     probe = Probe(stock, _trials(template, width))
     dtypes = (probe.dtypes(), _accelerator_autocast_dtypes(template, width))
-    return probe.choose(_candidates(template, *dtypes), "rms_norm and layer_norm")
+    norm = probe.choose(_candidates(template, *dtypes), "rms_norm and layer_norm")
+    transposed = Random()((2, 3, width)).transpose(0, 1)
+    return replace(norm, contiguous=stock(template, transposed).is_contiguous())
 
 
 def _width(module: nn.Module) -> int:

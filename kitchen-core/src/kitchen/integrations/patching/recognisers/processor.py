@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,15 +110,18 @@ def _confirm(owner: type[nn.Module], current: type, centred: dict[str, bool]) ->
 def _examine(kind: type, centred: dict[str, bool]) -> _Processor:
     if kind.__call__ is nn.Module.__call__:
         raise UnconfirmedError(f"{kind.__name__} has no `__call__` of its own")
+    if not inspect.isfunction(inspect.getattr_static(kind, "__call__")):
+        raise UnconfirmedError(f"the `__call__` of {kind.__name__} is not a plain method")
     rotations: dict[str, tuple[rotation.Form, ...]] = {}
     reasons = []
 
     def judge(call: rotation.Call) -> tuple[rotation.Form, ...]:
+        key = call.key
         try:
-            rotations[call.key] = rotations.get(call.key) or rotation.confirm(call)
+            rotations[key] = rotations.get(key) or rotation.confirm(call)
         except UnconfirmedError as error:
             reasons.append(f"{call.function.__name__}: {error}")
-        return rotations.get(call.key, ())
+        return rotations.get(key, ())
 
     source = Source(kind.__call__)
     fusion = Fusion(source, 1, centred, judge)

@@ -9,5 +9,6 @@ fusion.py       changes the tree, so that a norm waits for the step that follows
 deferred.py     such a waiting norm, at run time
 modulation.py   the step that makes it `adaln` or `rms_adaln`
 rotation.py     the step that makes it `rms_rope`, and the probe of a model's RoPE function
+reach.py        what such a function depends on, besides its arguments
 attention.py    sends PyTorch's attention to Kitchen's
 """

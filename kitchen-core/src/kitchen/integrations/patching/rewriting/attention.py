@@ -17,6 +17,7 @@ from torch.overrides import _get_current_function_mode_stack
 from kitchen.dispatch.modes import state
 from kitchen.integrations.patching.mode import is_served
 from kitchen.integrations.patching.recogniser import Function, UnconfirmedError
+from kitchen.integrations.patching.recognisers.linear import PLAIN_WEIGHTS
 from kitchen.integrations.patching.rewriting.deferred import is_plain
 from kitchen.integrations.patching.rewriting.source import Source
 from kitchen.integrations.patching.rewriting.syntax import last_name
@@ -29,7 +30,7 @@ _DISPATCHER, _DEFAULT_BACKEND = "dispatch_attention_fn", "_native_attention"
 
 
 def redirect(source: Source) -> dict[str, Function]:
-    """Change the function's calls of attention, and return the globals that it then needs."""
+    """Change the function's calls of attention, and return the names that it then needs."""
     names = {}
     if _DISPATCHER in source.code.co_names and (dispatcher := source.globals.get(_DISPATCHER)):
         names["_kitchen_dispatch"] = _instead(dispatcher, _dispatcher(dispatcher))
@@ -74,7 +75,10 @@ def _attend(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    if dropout_p == 0 and options.keys() <= {"scale", "enable_gqa"} and not _is_intercepted():
+    is_usual = dropout_p == 0 and options.keys() <= {"scale", "enable_gqa"}
+    # A subclass, such as that of `causal_lower_right`, may not hold the values that it stands for.
+    is_usual = is_usual and (attn_mask is None or type(attn_mask) in PLAIN_WEIGHTS)
+    if is_usual and not isinstance(options.get("scale"), Tensor) and not _is_intercepted():
         if is_autocasting():
             query, key, value, attn_mask = lowered(query, key, value, attn_mask)
         if _can_serve(query, key, value, attn_mask, is_causal, options.get("enable_gqa", False)):

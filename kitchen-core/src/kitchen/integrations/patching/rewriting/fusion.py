@@ -21,13 +21,15 @@ from collections.abc import Callable, Collection, Iterable
 from types import FunctionType
 from typing import Any
 
+import torch
+
 from kitchen.integrations.patching.recogniser import Function
 from kitchen.integrations.patching.rewriting import deferred, modulation, rotation, syntax
 from kitchen.integrations.patching.rewriting.source import Source, nested_code
 from kitchen.integrations.patching.rewriting.syntax import call, load
 
 _ROPE_NAME = re.compile("rotary|(?<![a-z])rope")
-_GLOBALS: dict[str, Function] = {
+_STEPS: dict[str, Function] = {
     "_kitchen_defer": deferred.defer,
     "_kitchen_settle": deferred.settle,
     "_kitchen_unflatten": deferred.unflatten,
@@ -49,7 +51,7 @@ class Fusion:
         judge: Without one, RoPE is left.
 
     Attributes:
-        names: The globals that the changed function needs.
+        names: What the changed function needs besides its own names.
         modulated: The norms that may reach a modulation.
         rotated: For each call of RoPE, the norms that may reach it.
         unjudged: What is called as RoPE, to go by its name, but could not be put to the judge.
@@ -58,19 +60,24 @@ class Fusion:
     def __init__(
         self, source: Source, owner: int, norms: Collection[str], judge: Judge | None = None
     ) -> None:
-        self.names = dict(_GLOBALS)
+        self.names = dict(_STEPS)
         self.modulated: set[str] = set()
         self.rotated: list[frozenset[str]] = []
         self.unjudged: set[str] = set()
         tree, code = source.tree, source.code
         self._source, self._norms, self._judge = source, norms, judge
         self._owner = code.co_varnames[owner] if owner < code.co_argcount else None
+        # The module and its processor may have a child or a method of any name.
+        self._objects = {*code.co_varnames[: min(owner + 1, code.co_argcount)], *code.co_freevars}
+        self._objects |= {name for name in code.co_names if self._is_foreign(name)} - {
+            *code.co_varnames
+        }
         self._factors = syntax.factors(tree)
         self._rotators: dict[ast.Call, str | None] = {}
         self._last_loads = syntax.last_loads(tree)
         # Only these variables are seen by no other scope, and are never unbound again.
         self._private = set(code.co_varnames) - {*code.co_cellvars, *syntax.deletions(tree)}
-        if {"locals", "vars", "eval", "exec"}.intersection(code.co_names):
+        if {"eval", "exec"}.intersection(code.co_names):
             self._private.clear()
         # At the line that is being read: the variables that may hold a waiting norm, those that
         # are certainly bound, and the uses of the former that take such a value.
@@ -199,7 +206,13 @@ class Fusion:
     # Expressions
 
     def _is_quiet(self, node: ast.expr) -> bool:
-        return syntax.is_quiet(node, lambda part: self._norm(part) or self._rotator(part))
+        return syntax.is_quiet(
+            node, self._objects, lambda part: self._norm(part) or self._rotator(part)
+        )
+
+    def _is_foreign(self, name: str) -> bool:
+        """Is this a global other than PyTorch?"""
+        return self._source.globals.get(name, torch) is not torch
 
     def _norm(self, node: ast.expr) -> str | None:
         match node:
@@ -231,9 +244,9 @@ class Fusion:
                 x, norms = self._deferrable(x)
                 return ast.copy_location(call("_kitchen_unflatten", x, axis, sizes), node), norms
             case ast.Call(
-                ast.Attribute(ast.Name(torch), "cat"), [ast.List(xs) | ast.Tuple(xs), *rest]
+                ast.Attribute(ast.Name(library), "cat"), [ast.List(xs) | ast.Tuple(xs), *rest]
             ) if (
-                getattr(self._source.globals.get(torch), "__name__", None) == "torch"
+                self._source.globals.get(library) is torch
                 and xs
                 and all(map(self._may_wait, xs))
                 and self._is_quiet(node)
@@ -305,7 +318,7 @@ class Fusion:
         return ast.copy_location(result, node)
 
     def _rotator(self, node: ast.Call) -> str | None:
-        """Return the global that stands for this call, if it is a confirmed one of RoPE."""
+        """Return the name that stands for this call, if it is a confirmed one of RoPE."""
         if node not in self._rotators:
             self._rotators[node] = None
             if not self._judge or not _ROPE_NAME.search(syntax.last_name(node.func)):
@@ -314,7 +327,7 @@ class Fusion:
                 self.unjudged.add(syntax.last_name(node.func))
             elif forms := self._judge(found):
                 name = self._rotators[node] = f"_kitchen_rotate_{len(self.names)}"
-                self.names[name] = rotation.rotator(forms)
+                self.names[name] = rotation.rotator(found, forms)
         return self._rotators[node]
 
     def _rope_call(self, node: ast.Call) -> rotation.Call | None:
@@ -326,9 +339,11 @@ class Fusion:
                 if (
                     function
                     and is_plain
-                    and all(syntax.is_quiet(value, lambda _: False) for _, value in given)
+                    and all(syntax.is_quiet(value, self._objects) for _, value in given)
                 ):
-                    return rotation.Call(function, tuple((k, _argument(v)) for k, v in given))
+                    arguments = tuple((key, _argument(value)) for key, value in given)
+                    is_global = function is self._source.globals.get(name)
+                    return rotation.Call(function, arguments, is_global)
         return None
 
     def _function(self, name: str) -> Function | None:
@@ -337,7 +352,7 @@ class Fusion:
         if name not in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             return scope[name] if inspect.isfunction(scope.get(name)) else None
         nested = nested_code(code, name)
-        if len(nested) != 1 or nested[0].co_freevars or name in syntax.stores(tree):
+        if len(nested) != 1 or nested[0].co_freevars or name in syntax.bound_otherwise(tree):
             return None
         found = (n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and n.name == name)
         return FunctionType(nested[0], scope) if all(map(self._is_quiet_line, found)) else None

@@ -33,7 +33,7 @@ def _can_fuse(normed: Deferred, one: float | None, scale: Any, shifts: tuple[Any
         return False
     # Preparing a scale for each token would cost more than fusing saves. That choice depends on
     # sizes, which a deterministic result may not.
-    is_prepared = one is None or operands.weight is not None
+    is_prepared = one is None or operands.weight is not None or operands.bias is not None
     if is_prepared and (is_deterministic() or scale.numel() >= x.numel()):
         return False
     ops = ("adaln",) if operands.centred else ("rms_adaln",)
@@ -55,16 +55,18 @@ def _fused(
     cast: torch.dtype | None,
 ) -> Tensor:
     x = normed.x
-    centred, weight, bias, offset, eps, dtype = normed.operands
+    centred, weight, bias, offset, eps, dtype, contiguous = normed.operands
     for each in (scale, *shifts):
         dtype = torch.promote_types(dtype, each.dtype)
     if cast is not None and cast in KERNEL_DTYPES:
         dtype = cast
     shift = shifts[0] if shifts else x.new_zeros(x.shape[-1], dtype=torch.float32)
-    if one is None or weight is not None:  # The op has no weight and no bias, and adds 1 itself.
+    # The op has no weight and no bias, and adds 1 itself.
+    if one is None or weight is not None or bias is not None:
         factor = scale.float() if one is None else scale.float() + 1
         if bias is not None:
             shift = bias.float() * factor + shift
         scale = (factor if weight is None else (weight.float() + offset) * factor) - 1
     op = adaln_op if centred else rms_adaln_op
-    return op.call(x.to(torch.promote_types(x.dtype, dtype)), scale, shift, eps).to(dtype)
+    result = op.call(x.to(torch.promote_types(x.dtype, dtype)), scale, shift, eps).to(dtype)
+    return result.contiguous() if contiguous else result

@@ -8,7 +8,6 @@ with (0, 1), is the two columns of those matrices.
 
 from __future__ import annotations
 
-import hashlib
 import inspect
 import itertools
 from collections.abc import Iterator
@@ -20,7 +19,6 @@ from torch import Tensor
 
 from kitchen.dispatch.modes import state
 from kitchen.integrations.patching.mode import KERNEL_DTYPES, is_served
-from kitchen.integrations.patching.overlay import globals_read
 from kitchen.integrations.patching.probe import FLOATS, Probe, Trial, check_no_size_branches
 from kitchen.integrations.patching.recogniser import Function, Replacement, UnconfirmedError
 from kitchen.integrations.patching.rewriting.deferred import (
@@ -30,6 +28,7 @@ from kitchen.integrations.patching.rewriting.deferred import (
     is_plain,
     settle,
 )
+from kitchen.integrations.patching.rewriting.reach import Reach
 from kitchen.integrations.patching.rewriting.source import Source
 from kitchen.integrations.patching.rewriting.syntax import branches_on_size
 from kitchen.integrations.patching.stand_in import Random
@@ -43,23 +42,32 @@ _TABLE, _PAIR = "<table>", "<pair>"
 # A table's axes before its channels: b for the batch, s for the tokens.
 _AXES = ("s", "1s", "bs", "s1", "1s1", "bs1", "11s", "b1s")
 _COMPLEX = (torch.complex64, torch.complex128)
-_BATCH, _TOKENS = 2, 7
+# Shapes of x, as (batch, tokens, heads, channels).
+_USUAL = (2, 7, 3, 8)
+# A size that is written into the function, as in `x.split(32, -1)`, shows only beyond it.
+_OTHER_SHAPES = {
+    "for other heads": (2, 7, 5, 12),
+    "for wide heads": (2, 7, 3, 528),
+    "for many heads": (2, 7, 130, 8),
+    "for many tokens": (2, 1030, 3, 8),
+    "for many samples": (66, 7, 3, 8),
+}
 
 #: The arguments after x, each with its keyword or None.
 _Arguments = tuple[tuple[str | None, Any], ...]
 
 
 class Call(NamedTuple):
-    """A place that calls a RoPE function."""
+    """A place that calls a RoPE function. Unless that is a global, each call defines it anew."""
 
     function: Function
     arguments: _Arguments
+    is_global: bool
 
     @property
     def key(self) -> str:
         """Names the call in a pickle, where a verdict must not pass to other code."""
-        code = inspect.unwrap(self.function).__code__
-        return f"{code.co_qualname}{self.arguments} {hashlib.sha256(code.co_code).hexdigest()}"
+        return f"{self.arguments} {Reach(self.function).digest}"
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,7 @@ class Form(Replacement):
         head_axis: Of x, which has four axes.
         interleaved: Whether a channel pairs with its neighbour.
         dtypes: Of x and of the tables, where the result has that of x.
+        contiguous: Whether the result is, whatever the order of x in memory.
     """
 
     arguments: _Arguments
@@ -83,6 +92,7 @@ class Form(Replacement):
     head_axis: int
     interleaved: bool = True
     dtypes: tuple[tuple[torch.dtype, torch.dtype], ...] = ()
+    contiguous: bool = False
 
     @property
     def description(self) -> str:
@@ -121,12 +131,14 @@ def _matrices(form: Form, x: Any, function: Function) -> Tensor:
 # The calls of a patched model
 
 
-def rotator(forms: tuple[Form, ...]) -> Function:
+def rotator(call: Call, forms: tuple[Form, ...]) -> Function:
     """Return what stands for a confirmed call. It takes one input, or q and k, in a tuple."""
     structures = tuple(
         (tuple(value if value in (_TABLE, _PAIR) else None for _, value in form.arguments), form)
         for form in forms
     )
+    confirmed = call.function if call.is_global else None
+    is_unchanged = Reach(call.function).watch()
 
     def find(x: Any, arguments: tuple[Any, ...]) -> Form | None:
         if type(x) not in (Deferred, Joined) and not is_plain(x):
@@ -148,9 +160,11 @@ def rotator(forms: tuple[Form, ...]) -> Function:
 
         found = [find(x, (*args, *kwargs.values())) for x in inputs]
         form = found[0]
-        if form is None or found[-1] is not form:
+        is_confirmed = (confirmed is None or function is confirmed) and is_unchanged()
+        if form is None or found[-1] is not form or not is_confirmed:
             return [stock(settle(x)) for x in inputs]
-        return _rotated(inputs, _matrices(form, inputs[0], stock), form)
+        results = _rotated(inputs, _matrices(form, inputs[0], stock), form)
+        return [each.contiguous() for each in results] if form.contiguous else results
 
     return rotate
 
@@ -186,6 +200,8 @@ def _rotated(inputs: tuple[Any, ...], matrices: Tensor, form: Form) -> list[Tens
         keys, k_scale = _input_and_scale(k) if len(inputs) == 2 else (None, None)
         options = (q.operands.eps, form.interleaved, 0)
         results = rms_rope_op.call(queries, keys, matrices, q_scale, k_scale, *options)
+        if q.operands.contiguous:
+            return [each.contiguous() for each in results[: len(inputs)] if each is not None]
     else:
         second = settle(k) if len(inputs) == 2 else None
         results = rope_op.call(settle(q), second, matrices, form.interleaved)
@@ -206,7 +222,7 @@ def _kind(x: Any, tokens: int) -> tuple[object, ...]:
 
 
 def _input_and_scale(normed: Deferred) -> tuple[Tensor, Tensor]:
-    x, (_, weight, _, offset, _, dtype) = normed.x, normed.operands
+    x, (_, weight, _, offset, _, dtype, _) = normed.x, normed.operands
     if weight is None:
         weight = x.new_ones(x.shape[-1])
     elif offset:
@@ -222,7 +238,7 @@ def _input_and_scale(normed: Deferred) -> tuple[Tensor, Tensor]:
 @remembered
 def confirm(call: Call) -> tuple[Form, ...]:
     """Return the forms in which the function is `rope`. Raise if there is none."""
-    _check_sizes(call.function)
+    _check_code(call.function)
     confirmed, reasons = [], []
     for form in _candidates(call.arguments):
         stock = _with_arguments(call.function, form.arguments)
@@ -237,11 +253,14 @@ def confirm(call: Call) -> tuple[Form, ...]:
     return tuple(confirmed)
 
 
-def _check_sizes(function: Function) -> None:
+def _check_code(function: Function) -> None:
+    reach = Reach(function)
+    reach.check_stateless()
     if branches_on_size(Source(function).tree):
         raise UnconfirmedError("it may take another path for inputs of another size")
-    for callee in filter(inspect.isfunction, globals_read(function).values()):
-        check_no_size_branches(callee)
+    for other in reach.functions:
+        if inspect.unwrap(other) is not inspect.unwrap(function):
+            check_no_size_branches(other)
 
 
 def _candidates(arguments: _Arguments) -> Iterator[Form]:
@@ -284,13 +303,12 @@ def _with_arguments(function: Function, arguments: _Arguments) -> Function:
 def _inputs(
     form: Form,
     random: Random,
-    heads: int = 3,
-    width: int = 8,
+    sizes: tuple[int, ...] = _USUAL,
     scale: float = 1.0,
     dtypes: tuple[torch.dtype, torch.dtype] | None = None,
 ) -> tuple[Tensor, ...]:
     dtype, table_dtype = dtypes or (torch.float32, _COMPLEX[0] if form.is_complex else FLOATS[0])
-    x = (random((_BATCH, _TOKENS, heads, width), dtype) * scale).transpose(2, form.head_axis)
+    x = (random(sizes, dtype) * scale).transpose(2, form.head_axis)
     shape = form.table_shape(x.shape)
     tables = [random(shape) for _ in range(_count(form.arguments))]
     if form.is_complex:
@@ -309,11 +327,14 @@ def _confirmed(stock: Function, form: Form) -> Form:
         Trial("on ordinary values", ordinary, gradients=ordinary[: 1 if form.is_complex else None]),
         Trial("on tiny values", _inputs(form, random, scale=1e-6)),
         Trial("on large values", _inputs(form, random, scale=1e6)),
-        Trial("for other heads", _inputs(form, random, heads=5, width=12)),
+        *(Trial(label, _inputs(form, random, sizes)) for label, sizes in _OTHER_SHAPES.items()),
     ]
     form = Probe(stock, trials).choose([form, replace(form, interleaved=False)], "rope")
     pairs = itertools.product(KERNEL_DTYPES, _COMPLEX if form.is_complex else FLOATS)
-    return replace(form, dtypes=tuple(pair for pair in pairs if _agrees(stock, form, pair)))
+    dtypes = tuple(pair for pair in pairs if _agrees(stock, form, pair))
+    x, *tables = _inputs(form, random)
+    transposed = x.transpose(1, 2).contiguous().transpose(1, 2)
+    return replace(form, dtypes=dtypes, contiguous=stock(transposed, *tables).is_contiguous())
 
 
 def _agrees(stock: Function, form: Form, dtypes: tuple[torch.dtype, torch.dtype]) -> bool:

@@ -7,11 +7,11 @@ import copy
 import functools
 import inspect
 import linecache
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import CodeType
 from typing import Any
 
-from kitchen.integrations.patching.overlay import overlaid
+from kitchen.integrations.patching.overlay import recoded
 from kitchen.integrations.patching.recogniser import Function, UnconfirmedError
 
 
@@ -30,7 +30,7 @@ class Source:
         if tree is None:
             raise UnconfirmedError(f"the source of {self.code.co_qualname} cannot be found")
         self.tree = copy.deepcopy(tree)
-        if _meaning(self._compiled()) != _meaning(self.code):
+        if meaning(self._compiled()) != meaning(self.code):
             raise UnconfirmedError(f"{self.code.co_qualname} is not what its source file says")
 
     def redirect(self, is_meant: Callable[[ast.expr], bool], name: str) -> bool:
@@ -41,14 +41,16 @@ class Source:
         return bool(calls)
 
     def function(self, names: Mapping[str, Any]) -> Function:
-        """Return the function as `tree` now has it, with `names` as further globals."""
-        return overlaid(self._function, names, self._compiled())
+        """Return the function as `tree` now has it, in which `names` have these values."""
+        if any(map(_lists_variables, ast.walk(self.tree))):
+            raise UnconfirmedError(f"{self.code.co_qualname} lists its own variables")
+        return recoded(self._function, self._compiled(names), names)
 
-    def _compiled(self) -> CodeType:
+    def _compiled(self, names: Iterable[str] = ()) -> CodeType:
         """Compile it in scopes that give it the same free variables and private names as before."""
         scopes = self.code.co_qualname.split(".")
         owner = scopes[-2] if len(scopes) > 1 and scopes[-2].isidentifier() else ""
-        free = ", ".join(name for name in self.code.co_freevars if name != "__class__")
+        free = ", ".join(name for name in (*self.code.co_freevars, *names) if name != "__class__")
         module: Any = ast.parse(f"def outer({free}):\n class ___{owner}: pass")
         module.body[0].body[0].body = [self.tree]
         ast.fix_missing_locations(module)
@@ -80,6 +82,14 @@ def _parsed(text: str) -> tuple[list[ast.stmt], dict[tuple[str, int], ast.Functi
     return preamble, definitions
 
 
-def _meaning(code: CodeType) -> tuple[object, ...]:
-    constants = [_meaning(c) if isinstance(c, CodeType) else (type(c), c) for c in code.co_consts]
+def _lists_variables(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Name("locals" | "vars"), []):
+            return True
+    return False
+
+
+def meaning(code: CodeType) -> tuple[object, ...]:
+    """Return what the code does, whatever its place in a file."""
+    constants = [meaning(c) if isinstance(c, CodeType) else (type(c), c) for c in code.co_consts]
     return code.co_code, code.co_names, code.co_varnames, code.co_freevars, constants

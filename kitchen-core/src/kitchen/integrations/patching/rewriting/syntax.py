@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from kitchen.integrations.patching.probe import SIZES
 
@@ -14,6 +14,8 @@ _PURE = frozenset(
     contiguous float to type_as size dim
     """.split()  # noqa: SIM905
 )
+# Those that mean the same on any object. A module's child may well be called `expand`.
+_CONVERSIONS = frozenset({"to", "float", "type_as"})
 _PLAIN = (
     *(ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple, ast.List),
     *(ast.Starred, ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp),
@@ -34,6 +36,18 @@ def loads(*nodes: ast.AST) -> list[ast.Name]:
 
 def stores(*nodes: ast.AST) -> list[str]:
     return [name.id for name in _names(*nodes) if isinstance(name.ctx, ast.Store)]
+
+
+def bound_otherwise(function: ast.FunctionDef) -> set[str]:
+    """Return the names that get a value in another way than by a `def`."""
+    names = set(stores(function))
+    for node in ast.walk(function):
+        match node:
+            case ast.arg(name) | ast.ClassDef(name) | ast.MatchAs(_, str(name)):
+                names.add(name)
+            case ast.alias(name, alias):
+                names.add(alias or name)
+    return names
 
 
 def deletions(node: ast.AST) -> list[str]:
@@ -66,16 +80,32 @@ def last_name(node: ast.expr) -> str:
     return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
 
 
-def is_quiet(node: ast.expr, is_pure: Callable[[ast.Call], object]) -> bool:
-    """Does it only compute a value? `is_pure` vouches for calls that are not known here."""
+def is_quiet(
+    node: ast.expr,
+    objects: Collection[str],
+    is_pure: Callable[[ast.Call], object] = lambda _: False,
+) -> bool:
+    """Does it only compute a value?
+
+    `objects` are the names that may stand for something other than tensors. `is_pure` vouches for
+    calls that are not known here.
+    """
     for part in ast.walk(node):
         if isinstance(part, ast.Call):
-            is_known = isinstance(part.func, ast.Attribute) and part.func.attr in _PURE
+            method = part.func.attr if isinstance(part.func, ast.Attribute) else None
+            is_known = method in (_CONVERSIONS if _root(part.func) in objects else _PURE)
             if not (is_known or is_pure(part)) or any(k.arg == "out" for k in part.keywords):
                 return False
         elif isinstance(part, ast.expr) and not isinstance(part, _PLAIN):
             return False
     return True
+
+
+def _root(node: ast.expr) -> str:
+    """Return `a` for `a.b[0].c`."""
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return getattr(node, "id", "")
 
 
 def operands(node: ast.expr, operator: type[ast.operator]) -> list[tuple[ast.expr, ast.expr]]:
