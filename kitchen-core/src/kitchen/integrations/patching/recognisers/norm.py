@@ -169,7 +169,7 @@ def _confirm(module: nn.Module) -> Norm:
     width = _width(template)
     probe = Probe(stock, _trials(template, width))
     dtypes = (probe.dtypes(), _accelerator_autocast_dtypes(template, width))
-    norm = probe.choose(_candidates(template, *dtypes), "rms_norm and layer_norm")
+    norm = probe.choose(_candidates(template, dtypes), "rms_norm and layer_norm")
     transposed = Random()((2, 3, width)).transpose(0, 1)
     return replace(norm, contiguous=stock(template, transposed).is_contiguous())
 
@@ -214,7 +214,7 @@ def _trials(module: nn.Module, width: int) -> Iterator[Trial]:
             yield Trial("under autocast", arguments, optional=True, autocast=True)
 
 
-def _candidates(module: nn.Module, *dtypes: _Dtypes) -> Iterator[Norm]:
+def _candidates(module: nn.Module, dtypes: tuple[_Dtypes, _Dtypes]) -> Iterator[Norm]:
     names: list[str | None] = [*own_tensors(module)]
     epsilons: list[str | float] = [*_epsilons(module), *_USUAL_EPSILONS]
     for eps, order in itertools.product(epsilons, itertools.permutations(names)):
