@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import kitchen
 from integrations.conftest import error
@@ -100,6 +101,27 @@ def test_experts_with_another_formula_are_left_and_refused(monkeypatch):
     assert reasons == {"it differs from a weighted sum of its experts on large values"}
     with pytest.raises(kitchen.NoKernelError, match="MixtralExperts"):
         kitchen.patch(model, deterministic=True)
+
+
+def jit_trace(function, *inputs):
+    return torch.jit.trace(function, inputs, check_trace=False)
+
+
+def fx_trace(function, *inputs):
+    return make_fx(function)(*inputs)
+
+
+@pytest.mark.filterwarnings("ignore")  # The tracer warns about transformers' own code.
+@pytest.mark.parametrize("record", [jit_trace, fx_trace])
+def test_a_trace_follows_another_routing(record):
+    experts = small("mixtral").requires_grad_(False).model.layers[0].mlp.experts
+    x, weights = torch.randn(3, 64), torch.rand(3, 2)
+    first, second = torch.tensor([[0, 1]] * 3), torch.tensor([[2, 3], [3, 4], [5, 0]])
+    expected = experts(x, second, weights)
+    kitchen.patch(experts)
+    assert error(record(experts, x, first, weights)(x, second, weights), expected) < 1e-5
+    with kitchen.deterministic(), pytest.raises(kitchen.NoKernelError, match="a trace would keep"):
+        record(experts, x, first, weights)
 
 
 def test_experts_on_other_ranks_are_refused(ids):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 
 import torch
+from torch.compiler import is_compiling
 
 from kitchen.dispatch import modes, registry
 from kitchen.dispatch.modes import state
@@ -18,6 +19,7 @@ from kitchen.dispatch.selection import NoKernelError
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _CORE_BACKENDS = ("torch", "reference")
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
 
 
 def is_deterministic() -> bool:
@@ -28,6 +30,13 @@ def refuse_if_deterministic(module: object, reason: str) -> None:
     """Call this before the stock code serves what Kitchen cannot."""
     if is_deterministic():
         raise NoKernelError(f"deterministic mode cannot cover {type(module).__name__}: {reason}")
+
+
+def is_recording() -> bool:
+    """Under `torch.jit.trace` or `make_fx`, whatever is read from a tensor becomes a constant."""
+    if is_compiling():
+        return False
+    return torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY) is not None
 
 
 def is_served(ops: tuple[str, ...], device: torch.device) -> bool:

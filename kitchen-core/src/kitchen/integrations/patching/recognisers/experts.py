@@ -22,6 +22,7 @@ from kitchen.integrations.patching import composed
 from kitchen.integrations.patching.mode import (
     KERNEL_DTYPES,
     is_deterministic,
+    is_recording,
     refuse_if_deterministic,
 )
 from kitchen.integrations.patching.recogniser import Function, Replacement, Site, UnconfirmedError
@@ -86,6 +87,8 @@ _run_uncompiled = _disable_dynamo(_run)
 
 
 def _obstacle(module: Any, x: Tensor, chosen: Tensor) -> str | None:
+    if is_recording():
+        return "a trace would keep each expert's count of tokens: use `torch.compile`"
     implementation = module.config._experts_implementation
     if implementation not in _IMPLEMENTATIONS:
         return f"`experts_implementation` is {implementation!r}, but must be one of PyTorch's"
