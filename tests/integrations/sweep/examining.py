@@ -117,7 +117,8 @@ def differences(found, exact, stock):
 
 
 def same(first, second):
-    return torch.equal(*(each.flatten().contiguous().view(torch.uint8) for each in (first, second)))
+    bits = (each.flatten().contiguous().view(torch.uint8) for each in (first, second))
+    return torch.equal(*bits) and not first.isnan().any()
 
 
 def in_a_batch(model):
@@ -216,6 +217,8 @@ class Examination:
             found = self.run("bf16", plain, half)
             if found and found["logits"].dtype != self.half["logits"].dtype:
                 self.finding.faults.append("the logits of bf16 have another dtype")
+            if found and (found["logits"].isfinite() != self.half["logits"].isfinite()).any():
+                self.finding.faults.append("the logits of bf16 are not finite")
 
     def deterministic(self):
         try:

@@ -14,6 +14,7 @@ from kitchen.dispatch.selection import NoKernelError
 # A multiple of the size of the blocks in which a kernel takes its keys.
 _KEY_BLOCKS = 256
 _NOTE = "_kitchen_visibility"
+_ALL = slice(None)
 
 
 class Visibility(NamedTuple):
@@ -35,6 +36,20 @@ class Visibility(NamedTuple):
     spare: int = 0
     offsets: Tensor | None = None
     is_whole: bool = True
+
+    def __getitem__(self, index: Any) -> Any:
+        """Gemma 4 keeps a mask's last queries. That changes nothing: they end with the keys."""
+        if not isinstance(index, tuple):
+            return tuple.__getitem__(self, index)
+        start = index[2].start if len(index) == 4 and isinstance(index[2], slice) else 1
+        if (start or 0) > 0 or index != (_ALL, _ALL, slice(start, None), _ALL):
+            raise NoKernelError("deterministic mode cannot cover code that cuts up the 4-D mask")
+        if start and self.offsets is not None:
+            raise NoKernelError(
+                "deterministic mode cannot cover dropping queries of packed sequences: leave"
+                " `logits_to_keep` at 0"
+            )
+        return self
 
 
 def describe(request: dict[str, Any], packed: Tensor | None, exact: bool) -> Visibility | None:
