@@ -34,7 +34,8 @@ def test_the_wheel_gives_the_hosts_bits_without_avx(installed, tmp_path, run):
 def test_clang_builds_the_sdist_without_a_warning_and_gives_the_recorded_bits(fresh, release):
     fresh.install(*release.glob("kitchen_core-*.whl"))
     (sdist,) = release.glob("kitchen_cpu-*.tar.gz")
-    options = ("--no-cache-dir", "--config-settings=build-dir=build")
+    # Stripping would remove the compiler's name.
+    options = ("--no-cache-dir", "-Cbuild-dir=build", "-Cinstall.strip=false")
     fresh.run("pip", "install", *options, sdist, CXX="clang++", CXXFLAGS="-Werror")
     (library,) = fresh.folder.glob("lib/*/site-packages/kitchen_cpu/*.so")
     assert b"clang version" in library.read_bytes()
