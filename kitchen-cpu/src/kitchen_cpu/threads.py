@@ -23,7 +23,7 @@ def _loaded(name: str) -> ctypes.CDLL:
 
 def _addresses(library: ctypes.CDLL, *names: str) -> list[int]:
     """A function that the library lacks gets 0."""
-    return [ctypes.cast(getattr(library, name, None), ctypes.c_void_p).value or 0 for name in names]
+    return [ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0 for name in names]
 
 
 def share_torch_threads() -> str | None:

@@ -40,7 +40,7 @@ def run(folder: Folder, rank: int, degree: int, threads: int) -> None:
 
     dist.init_process_group(
         dist.get_default_backend_for_device(device),
-        store=dist.FileStore(str(folder.path / f"store-{degree}"), degree),
+        store=dist.FileStore(str(folder.path / f"store-{degree}"), degree),  # type: ignore[attr-defined]
         rank=rank,
         world_size=degree,
         timeout=_TIMEOUT,
