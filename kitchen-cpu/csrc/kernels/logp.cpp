@@ -9,6 +9,21 @@ namespace kitchen::cpu::KITCHEN_ISA {
 
 namespace {
 
+// The summary in each lane of a vector.
+class LaneSummaries {
+ public:
+  KITCHEN_INLINE explicit LaneSummaries(const SummaryOf<Vec>& lanes) {
+    keep(peaks_, lanes.peak);
+    keep(totals_, lanes.total);
+    keep(moments_, lanes.moment);
+  }
+
+  Summary operator[](Index lane) const { return {peaks_[lane], totals_[lane], moments_[lane]}; }
+
+ private:
+  float peaks_[Vec::kSize], totals_[Vec::kSize], moments_[Vec::kSize];
+};
+
 // Up to here a part has no more logits than a RowSum has lanes.
 constexpr Index kShortRow = kParts * RowSum::kLanes;
 
@@ -72,13 +87,9 @@ class Finder {
               parts[part] =
                   summarise_lanes(columns + edge * Vec::kSize, targets_.edge(part + 1) - edge);
             }
-            const SummaryOf<Vec> joined = targets_.joined(parts);
-            float peaks[Vec::kSize], totals[Vec::kSize], moments[Vec::kSize];
-            keep(peaks, joined.peak);
-            keep(totals, joined.total);
-            keep(moments, joined.moment);
+            const LaneSummaries joined(targets_.joined(parts));
             for (Index lane = 0; lane < count; ++lane) {
-              finish(first + lane, {peaks[lane], totals[lane], moments[lane]},
+              finish(first + lane, joined[lane],
                      [&](Index id) { return columns[id * Vec::kSize + lane]; });
             }
           }
@@ -263,34 +274,48 @@ KITCHEN_KERNEL(logp_shard) {
   with_float_type(logits.dtype, [&]<class T>() { finder.run_long_rows<T>(); });
 }
 
-// The shards are cut into 8 parts too. To join an empty part changes no bit.
+// The shards are cut into 8 parts too. To join an empty part changes no bit. Lanes run across the
+// tokens.
 KITCHEN_KERNEL(logp_join) {
   Scratch scratch;
   const Targets targets(call.tensors[1], Place::of(call).vocabulary, call.scalars, scratch);
   const Matrix summaries = Matrix::of(call.tensors[0], scratch);
   const Index shards = call.tensors[0].shape[kLastAxis - 1];
   const LogpResults results(call.tensors + 2);
-  parallel_for(targets.count, 64 * (shards + kParts), [&](Index begin, Index end) {
-    for (Index token = begin; token < end; ++token) {
-      if (targets[token] == Targets::kIgnored) {
-        results.ignore(token);
-        continue;
-      }
-      Summary parts[kParts];
-      float chosen = -kInfinity;
-      for (int part = 0; part < kParts; ++part) {
-        for (Index shard = part * shards / kParts; shard < (part + 1) * shards / kParts; ++shard) {
-          const char* const row = summaries.row(token * shards + shard);
-          const auto number = [&](Index index) {
-            return *reinterpret_cast<const float*>(row + summaries.columns[index]);
-          };
-          parts[part] = targets.joined(parts[part], Summary{number(0), number(1), number(2)});
-          chosen = greater(chosen, number(3));
+  const auto join_vector = [&](Index first) {
+    const Index count = smaller(Vec::kSize, targets.count - first);
+    float numbers[4][Vec::kSize] = {};
+    SummaryOf<Vec> parts[kParts];
+    Vec chosen = -kInfinity;
+    for (int part = 0; part < kParts; ++part) {
+      for (Index shard = part * shards / kParts; shard < (part + 1) * shards / kParts; ++shard) {
+        for (Index lane = 0; lane < count; ++lane) {
+          const char* const row = summaries.row((first + lane) * shards + shard);
+          unrolled<4>([&](int index) KITCHEN_LAMBDA {
+            numbers[index][lane] = *reinterpret_cast<const float*>(row + summaries.columns[index]);
+          });
         }
+        parts[part] =
+            targets.joined(parts[part], {load(numbers[0]), load(numbers[1]), load(numbers[2])});
+        chosen = greater(chosen, load(numbers[3]));
       }
-      results.finish(targets, token, targets.joined(parts), chosen);
     }
-  });
+    const LaneSummaries joined(targets.joined(parts));
+    keep(numbers[3], chosen);
+    for (Index lane = 0; lane < count; ++lane) {
+      if (targets[first + lane] == Targets::kIgnored) {
+        results.ignore(first + lane);
+      } else {
+        results.finish(targets, first + lane, joined[lane], numbers[3][lane]);
+      }
+    }
+  };
+  parallel_for(divide_up(targets.count, Vec::kSize), 8 * Vec::kSize * (shards + kParts),
+               [&](Index begin, Index end) {
+                 for (Index vector = begin; vector < end; ++vector) {
+                   join_vector(vector * Vec::kSize);
+                 }
+               });
 }
 
 KITCHEN_KERNEL(logp_shard_gradient) {
