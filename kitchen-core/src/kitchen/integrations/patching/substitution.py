@@ -46,6 +46,8 @@ class Substitution(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is Tensor.unflatten:  # Dynamo cannot follow its call of `super()` from here.
+            func = torch.unflatten
         substitute = self._substitutes.get(func)
         if self._tokens and func in _ALONG_ROWS and args and self._has_rows(args[0]):
             substitute = _ALONG_ROWS[func]
