@@ -1,5 +1,6 @@
 """A patched model works in a process that has never patched one, as `spawn` starts them."""
 
+import importlib
 import multiprocessing
 import pickle
 from concurrent.futures import ProcessPoolExecutor
@@ -26,6 +27,8 @@ def observe(pickled, arguments):
 
 
 def assert_same_in_a_new_process(model, arguments):
+    # pytest imports this file under a name that another process cannot find.
+    observe = importlib.import_module("integrations.test_new_process").observe
     pickled = pickle.dumps(model)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         patched, stock = pool.submit(observe, pickled, arguments).result()

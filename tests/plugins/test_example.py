@@ -129,7 +129,7 @@ def test_a_vendor_can_follow_the_guide(vendor):
                     assert any(found.startswith(outline(line)) for found in printed), printed
     texts = list(ElementTree.parse(vendor.folder / "acme.svg").getroot().itertext())
     assert "swiglu 512x12288" in texts
-    assert any("served by acme" in text for text in texts)
+    assert "served by acme" in " ".join(" ".join(texts).split())  # The line may wrap.
 
 
 @pytest.mark.slow
