@@ -11,10 +11,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from kitchen.dispatch.quoting import shown
+
 _Value = TypeVar("_Value")
 
 _KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
-_SHOWN = 60
 
 
 class InputError(ValueError):
@@ -23,12 +24,6 @@ class InputError(ValueError):
 
 class UnreadableError(InputError):
     """A file cannot be read here, but may be sound: it is of a later release, or not ours."""
-
-
-def shown(value: object) -> str:
-    """Quote a value from a file: on one line, short, and with no control character."""
-    text = repr(value)
-    return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
 
 
 def field(record: object, name: str, kind: type[_Value]) -> _Value:

@@ -12,7 +12,7 @@ import torch
 from kitchen._version import __version__
 from kitchen.dispatch import registry
 from kitchen.dispatch.processor import cpu_capabilities
-from kitchen.tuning.files import shown
+from kitchen.dispatch.quoting import shown
 
 Identity = Mapping[str, str]
 

@@ -15,9 +15,10 @@ import torch
 
 from kitchen.dispatch import disk, modes, registry
 from kitchen.dispatch.call import Call
+from kitchen.dispatch.quoting import shown
 from kitchen.dispatch.tracing import Record
 from kitchen.tuning import entrants, identity, traces, winners
-from kitchen.tuning.files import InputError, shown
+from kitchen.tuning.files import InputError
 from kitchen.tuning.inputs import Pool
 from kitchen.tuning.race import disqualified, faults, race
 from kitchen.tuning.report import Report, Result

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from kitchen.dispatch.meta import dtype_name
+from kitchen.dispatch.quoting import shown
 from kitchen.integrations.patching.mode import KERNEL_DTYPES
 from kitchen.integrations.verification import comparison, drift, provenance, records
 from kitchen.integrations.verification.comparison import Comparison
-from kitchen.integrations.verification.records import File, Record, shown
+from kitchen.integrations.verification.records import File, Record
 from kitchen.integrations.verification.report import (
     FORMAT,
     FORMAT_VERSION,

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from kitchen.dispatch.quoting import shown
 from kitchen.integrations import loading
 from kitchen.integrations.verification import records
-from kitchen.integrations.verification.records import File, Record, shown
+from kitchen.integrations.verification.records import File, Record
 from kitchen.integrations.verification.settings import InputError, is_number
 
 _ID_KEYS = ("prompt_token_ids", "prompt_ids", "input_ids")

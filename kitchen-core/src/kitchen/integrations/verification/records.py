@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kitchen.dispatch.quoting import shown
 from kitchen.integrations.verification.settings import InputError, is_number, is_whole
 
 File = str | os.PathLike[str]
 
 # A byte-order mark comes again where files were joined.
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-_SHOWN = 60
 
 
 class Record(NamedTuple):
@@ -51,11 +51,6 @@ def listed(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     return list(value) if isinstance(value, tuple) else value
-
-
-def shown(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
 
 
 def given(name: str, values: object) -> list[Record]:
