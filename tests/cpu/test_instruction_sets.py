@@ -38,6 +38,7 @@ def large_results():
         (kitchen.layer_norm, y, weight, random(136)),
         (kitchen.adaln, x, random(2, 1, 1, 136), random(9, 1, 136)),
         (kitchen.rms_adaln, x, y, y),
+        (kitchen.add_layer_norm, x.mT, y.mT, random(150), random(150)),
         (kitchen.silu, y),
         (kitchen.gelu, x.mT),
         (kitchen.swiglu, x, y),

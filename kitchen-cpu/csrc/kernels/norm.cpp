@@ -3,6 +3,7 @@
 #include "kernels/column_sums.h"
 #include "kernels/kernels.h"
 #include "kernels/norm_row.h"
+#include "kernels/row_stream.h"
 
 namespace kitchen::cpu::KITCHEN_ISA {
 namespace {
@@ -55,27 +56,29 @@ void forward(const Forward& call) {
     const Index width = call.x.width();
     const float eps = static_cast<float>(call.eps);
     const float offset = static_cast<float>(call.weight_offset);
-    Rows<T> xs(call.x), residuals(call.residual), outs(call.out), sums(call.sum);
+    RowStream<T> xs(call.x, space, kX), residuals(call.residual, space, kResidual);
+    RowStream<T> outs(call.out, space, kOut), sums(call.sum, space, kOut);
     Parameter<W> weights(call.weight, width, 1.0f), biases(call.bias, width, 0.0f);
     Cursor<5> row(space, begin), next(space, begin);
     for (Index index = begin; index < end; ++index, row.advance()) {
       next.advance();
-      const T* x = xs.read(row[kX]);
+      const Visit visit{index, end};
+      const T* x = xs.read(row[kX], visit);
       const T* next_x = xs.address(next[kX]);
       const T* next_residual = next_x;
       if (call.residual.present()) {
-        const T* residual = residuals.read(row[kResidual]);
-        T* sum = sums.write(row[kOut]);
+        const T* residual = residuals.read(row[kResidual], visit);
+        T* sum = sums.write(row[kOut], visit);
         for_each_vector(
             width, [=](auto at) KITCHEN_LAMBDA { at.store(sum, at.load(x) + at.load(residual)); });
-        sums.commit(row[kOut]);
+        sums.commit(row[kOut], visit);
         x = sum;
         next_residual = residuals.address(next[kResidual]);
       }
       const auto stats = statistics<Centred>(x, width, eps);
       const W* weight = weights.read(row[kWeight]);
       const W* bias = call.bias.present() ? biases.read(row[kBias]) : nullptr;
-      T* out = outs.write(row[kOut]);
+      T* out = outs.write(row[kOut], visit);
       // This pass reads only from the cache, so the memory is free to bring the next row.
       for_each_vector(width, [=](auto at) KITCHEN_LAMBDA {
         at.prefetch(next_x);
@@ -84,7 +87,7 @@ void forward(const Forward& call) {
         const Vec factor = at.load(weight) + offset;
         at.store(out, bias ? fused(normed, factor, at.load(bias)) : normed * factor);
       });
-      outs.commit(row[kOut]);
+      outs.commit(row[kOut], visit);
     }
   });
 }
@@ -112,14 +115,13 @@ class BackwardWorker {
   BackwardWorker(const Backward& call, const Space<5>& space)
       : call_(call),
         space_(space),
-        xs_(call.x),
-        grads_(call.grad),
-        grad_sums_(call.grad_sum),
-        grad_xs_(call.grad_x),
+        xs_(call.x, space, kX),
+        grads_(call.grad, space, kGrad),
+        grad_sums_(call.grad_sum, space, kGradSum),
+        grad_xs_(call.grad_x, space, kGradX),
         weights_(call.weight, call.x.width(), static_cast<float>(call.weight_offset), 1.0f) {}
 
   void operator()(Index begin, Index end, float* sums) {
-    enum { kX, kGrad, kWeight, kGradSum, kGradX };
     const Index width = call_.x.width();
     float* const weight_sums = call_.grad_weight.present() ? sums : nullptr;
     float* const bias_sums = call_.grad_bias.present() ? sums + (weight_sums ? width : 0) : nullptr;
@@ -134,11 +136,12 @@ class BackwardWorker {
       Index count = 0;
       for (; count < most && row[kWeight] == weight_offset;
            ++count, row.advance(), next.advance()) {
-        batch[count] = {.grad = grads_.read(row[kGrad]),
-                        .x = xs_.read(row[kX]),
+        const Visit visit{begin + count, end};
+        batch[count] = {.grad = grads_.read(row[kGrad], visit),
+                        .x = xs_.read(row[kX], visit),
                         .weight = weight,
-                        .grad_sum = grad_sums_.read(row[kGradSum]),
-                        .grad_x = grad_xs_.write(row[kGradX]),
+                        .grad_sum = grad_sums_.read(row[kGradSum], visit),
+                        .grad_x = grad_xs_.write(row[kGradX], visit),
                         .next_grad = grads_.address(next[kGrad]),
                         .next_x = xs_.address(next[kX])};
         batch[count].measure(width, static_cast<float>(call_.eps));
@@ -148,12 +151,14 @@ class BackwardWorker {
           batch[slot].finish(start, smaller(kColumns, width - start), weight_sums, bias_sums);
         }
       }
-      grad_xs_.commit(out_offset);
+      grad_xs_.commit(out_offset, {begin, end});
       begin += count;
     }
   }
 
  private:
+  enum { kX, kGrad, kWeight, kGradSum, kGradX };
+
   // Rows that share a weight are finished together, a block of columns at a time. The weight and
   // the sums, which are fp32, then come from the L1 cache for all but the first.
   static constexpr Index kBatch = 4;
@@ -161,7 +166,7 @@ class BackwardWorker {
 
   const Backward& call_;
   const Space<5>& space_;
-  Rows<T> xs_, grads_, grad_sums_, grad_xs_;
+  RowStream<T> xs_, grads_, grad_sums_, grad_xs_;
   WeightRows weights_;
 };
 
