@@ -79,7 +79,8 @@ foreach(isa IN LISTS instruction_sets)
   add_library(kitchen_${isa} OBJECT ${kernel_sources})
   target_link_libraries(kitchen_${isa} PRIVATE kitchen_settings)
   target_include_directories(kitchen_${isa} PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
-  target_compile_options(kitchen_${isa} PRIVATE ${${isa}_flags})
+  # -DKITCHEN_OPTIONS_avx2=... gives one set more options.
+  target_compile_options(kitchen_${isa} PRIVATE ${${isa}_flags} ${KITCHEN_OPTIONS_${isa}})
   target_compile_definitions(kitchen_${isa} PRIVATE
     KITCHEN_ISA=${isa} KITCHEN_ISA_HEADER="simd/${isa}.h")
   target_sources(kitchen_kernels PRIVATE $<TARGET_OBJECTS:kitchen_${isa}>)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 pytestmark = pytest.mark.slow
 
@@ -43,6 +44,8 @@ launch(torch.ones(4000), torch.ones(4096))
 def run_sanitized(tmp_path_factory):
     target = tmp_path_factory.mktemp("sanitized")
     settings = ["cmake.build-type=None", f"cmake.define.CMAKE_CXX_FLAGS=-O1 -g1 {SANITIZE}"]
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":  # Spare a third of the build.
+        settings.append("cmake.define.KITCHEN_OPTIONS_avx512=-fno-sanitize=all")
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
     install += [f"--config-settings={setting}" for setting in settings]
     subprocess.run([*install, "--target", target, ROOT / "kitchen-cpu"], check=True)
