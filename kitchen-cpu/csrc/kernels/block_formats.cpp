@@ -212,12 +212,12 @@ void dequantize(const Format format, const Tensor& qx, const Tensor& scales, con
 
 KITCHEN_KERNEL(quantize_nvfp4) {
   const auto& [x, tensor_scale, out, scales] = first<4>(call.tensors);
-  quantize(ToNvfp4{{only_element(tensor_scale), call.scalars[1] != 0}}, x, out, scales);
+  quantize(ToNvfp4{{read_float(tensor_scale), call.scalars[1] != 0}}, x, out, scales);
 }
 
 KITCHEN_KERNEL(dequantize_nvfp4) {
   const auto& [qx, tensor_scale, scales, out] = first<4>(call.tensors);
-  dequantize(Nvfp4{only_element(tensor_scale), call.scalars[0] != 0}, qx, scales, out);
+  dequantize(Nvfp4{read_float(tensor_scale), call.scalars[0] != 0}, qx, scales, out);
 }
 
 KITCHEN_KERNEL(quantize_mxfp8) {

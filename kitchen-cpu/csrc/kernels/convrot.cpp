@@ -112,8 +112,7 @@ KITCHEN_KERNEL(dequantize_convrot_w4a4_weight) {
         keep(values + at, simd::zip(simd::to_floats(even), simd::to_floats(both >> 4)));
       }
       rotate_row(values, width, group);
-      float scale;
-      widen_row(&scale, scales.data + factors[row], scales.dtype, 0, 1);
+      const float scale = read_float(scales, factors[row]);
       with_float_type(out.dtype, [&]<class T>() {
         T* const target = reinterpret_cast<T*>(out.data) + row * width;
         for_each_vector(width, [=](auto at) KITCHEN_LAMBDA {

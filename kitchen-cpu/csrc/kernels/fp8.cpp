@@ -69,7 +69,7 @@ void to_fp8(const Tensor& x, const Tensor& rng, const Tensor& out, Rounded round
 // x / scale, and x where that is zero
 KITCHEN_KERNEL(quantize_per_tensor_fp8) {
   const auto& [x, scale, out] = first<3>(call.tensors);
-  const float divisor = only_element(scale);
+  const float divisor = read_float(scale);
   const bool keeps_zeros = divisor > 0.0f;
   to_fp8(x, kAbsent, out, [=]<class Code>(Code, const Floats& values, const Byte*) KITCHEN_LAMBDA {
     Floats ratios;
@@ -95,7 +95,7 @@ KITCHEN_KERNEL(stochastic_rounding_fp8) {
 // x * scale
 KITCHEN_KERNEL(dequantize_per_tensor_fp8) {
   const Tensor &x = call.tensors[0], &out = call.tensors[2];
-  const float scale = only_element(call.tensors[1]);
+  const float scale = read_float(call.tensors[1]);
   with_float_type(out.dtype, [&]<class T>() {
     with_fp8_type(x.dtype, [&]<class Code>() {
       convert<Byte, T>(x, kAbsent, out,

@@ -113,7 +113,7 @@ KITCHEN_KERNEL(quantize_int8_tensorwise) {
   with_float_type(x.dtype, [&]<class T>() {
     auto scale = static_cast<float>(fixed);
     if (given.present()) {
-      widen_row(&scale, given.data, given.dtype, 0, 1);
+      scale = read_float(given);
     } else if (fixed != fixed) {
       scale = portable::int8_scale(largest_of<T>(x));
     }

@@ -34,9 +34,7 @@ class StoredCodes final : public TokenCodes {
         codes[column] = static_cast<std::int8_t>(row[codes_.columns[column]]);
       }
     }
-    float scale;
-    widen_row(&scale, scales_.data + places_[token], scales_.dtype, 0, 1);
-    return scale;
+    return read_float(scales_, places_[token]);
   }
 
  private:

@@ -23,10 +23,10 @@ struct VectorTiles {
   static constexpr Index kRows = kTileRows;
   static constexpr Index kColumns = Vec::kSize;
 
-  // Stores the sums, or adds them to those that are there. Calls `meanwhile()` now and then.
-  template <Index LeftPitch, class Meanwhile = Idle>
+  // Stores the sums, or adds them to those that are there.
+  template <Index LeftPitch>
   KITCHEN_INLINE static void multiply(const WordOperands operands, bool adds, std::uint32_t* sums,
-                                      Index sum_pitch, Meanwhile meanwhile = {}) {
+                                      Index sum_pitch) {
     using simd::kLanes, simd::load_as, simd::Unsigned;
     Unsigned low[kRows], high[kRows];
     unrolled<kRows>([&](int row) KITCHEN_LAMBDA { low[row] = high[row] = Unsigned{}; });
@@ -41,7 +41,6 @@ struct VectorTiles {
       left += 1;
       right += Vec::kSize;
     };
-    meanwhile();
     Index remaining = operands.length;
     for (; remaining >= 4; remaining -= 4) {
       unrolled<4>(step);
@@ -79,9 +78,9 @@ class MatrixTiles {
   ~MatrixTiles() { simd::release_tiles(); }
 
   // The length is a multiple of 16.
-  template <Index LeftPitch, class Meanwhile = Idle>
+  template <Index LeftPitch>
   KITCHEN_INLINE static void multiply(const WordOperands operands, bool adds, std::uint32_t* sums,
-                                      Index sum_pitch, Meanwhile meanwhile = {}) {
+                                      Index sum_pitch) {
     constexpr Index kWord = sizeof(std::uint32_t);
     const auto quarter = [=](int tile) KITCHEN_LAMBDA {
       return sums + tile / 2 * 16 * sum_pitch + tile % 2 * 16;
@@ -90,7 +89,6 @@ class MatrixTiles {
     unrolled<4>([&](auto tile) KITCHEN_LAMBDA {
       adds ? simd::load_tile<tile>(quarter(tile), sum_pitch * kWord) : simd::clear_tile<tile>();
     });
-    meanwhile();
     for (Index word = 0; word < operands.length; word += 16) {
       const std::uint32_t* const right = operands.panel + word * Vec::kSize;
       simd::load_tile<4>(operands.left + word, LeftPitch * kWord);

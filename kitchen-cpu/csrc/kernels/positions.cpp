@@ -9,9 +9,7 @@ float read_position(const Tensor& positions, Index byte_offset) {
   if (positions.dtype == DType::kInt32 || positions.dtype == DType::kInt64) {
     return static_cast<float>(read_integer(positions, byte_offset));
   }
-  float position;
-  widen_row(&position, positions.data + byte_offset, positions.dtype, 0, 1);
-  return position;
+  return read_float(positions, byte_offset);
 }
 
 template <class T>

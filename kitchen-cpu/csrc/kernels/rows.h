@@ -40,6 +40,14 @@ inline Index read_integer(const Tensor& tensor, Index byte_offset) {
                                        : *reinterpret_cast<const std::int64_t*>(address);
 }
 
+inline float read_float(const Tensor& tensor, Index byte_offset = 0) {
+  float value = 0.0f;
+  with_float_type(tensor.dtype, [&]<class T>() {
+    value = widen(*reinterpret_cast<const T*>(tensor.data + byte_offset));
+  });
+  return value;
+}
+
 inline Index element(const Tensor& vector, Index index) {
   return read_integer(vector, index * vector.step() * item_size(vector.dtype));
 }

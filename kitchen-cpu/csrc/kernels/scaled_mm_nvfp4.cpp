@@ -153,9 +153,8 @@ struct Nvfp4Product {
 KITCHEN_KERNEL(scaled_mm_nvfp4) {
   const auto& [a, b, tensor_scale_a, tensor_scale_b, scales_a, scales_b, bias, alpha, out] =
       first<9>(call.tensors);
-  const float factor = alpha.present()
-                           ? only_element(alpha)
-                           : only_element(tensor_scale_a) * only_element(tensor_scale_b);
+  const float factor =
+      alpha.present() ? read_float(alpha) : read_float(tensor_scale_a) * read_float(tensor_scale_b);
   Scratch scratch;
   const BlockMatrix left(a, scales_a, Nvfp4::kBlockBytes, scratch);
   const BlockMatrix right(b, scales_b, Nvfp4::kBlockBytes, scratch);

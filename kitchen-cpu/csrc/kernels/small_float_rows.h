@@ -6,13 +6,6 @@
 
 namespace kitchen::cpu::KITCHEN_ISA {
 
-inline float only_element(const Tensor& scale) {
-  float value = 0.0f;
-  with_float_type(scale.dtype,
-                  [&]<class T>() { value = widen(*reinterpret_cast<const T*>(scale.data)); });
-  return value;
-}
-
 // A copy of the last elements of a row, with zeros after them.
 template <class T, int Size>
 struct Padded {

@@ -1,5 +1,5 @@
-// Threads. We own none: work runs on PyTorch's pool, reached through its stable C interface, so the
-// library links to neither PyTorch nor an OpenMP runtime.
+// Threads. We own none: work runs on PyTorch's pool, reached through its stable C interface or as
+// openmp.h says, so the library links to neither PyTorch nor an OpenMP runtime.
 #pragma once
 
 #include <atomic>
