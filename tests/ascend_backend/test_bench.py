@@ -17,7 +17,9 @@ pytestmark = pytest.mark.stand_in
 
 
 def test_no_row_asks_an_npu_for_portable_bits(npu):
-    levels = {row.target.on(npu, torch.bfloat16).level for row in benchmark.rows(device=npu)}
+    levels = {
+        row.target.on(npu, torch.bfloat16).deterministic for row in benchmark.rows(device=npu)
+    }
     assert levels == {None, "invariant"}
 
 

@@ -69,7 +69,7 @@ def test_markdown(command):
 )
 def test_only_strict_turns_a_target_into_an_exit_code(command, monkeypatch, figures, strict_code):
     report = report_of([result_of("silu", targets.NO_SLOWER, **figures)])
-    monkeypatch.setattr(benchmark, "run", lambda *arguments: report)
+    monkeypatch.setattr(benchmark, "run", lambda *arguments, progress: report)
     assert command("bench").code == 0
     assert command("bench", "--strict").code == strict_code
 
@@ -102,7 +102,7 @@ def test_the_widest_report_fits_100_columns(command, capsys):
     rows = benchmark.rows()
     results = [result_of(row.name, row.target, **{p.name: 0.01 for p in row.peers}) for row in rows]
     for row, result in zip(rows, results, strict=True):
-        result.peak = 1 << 30 if row.target.portable else None
+        result.peak_bytes = 1 << 30 if row.target.deterministic else None
     results += [result_of("unjudged", row.target) for row in rows]
     known = {peer.name: peer for row in rows for peer in row.peers}
     print_report(dataclasses.replace(report_of(results), peers=list(known.values())))

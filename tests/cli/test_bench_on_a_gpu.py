@@ -184,7 +184,9 @@ def test_the_report_names_the_gpu_and_ignores_the_hosts_matrix_units(gpu, monkey
 def test_large_products_and_attention_also_run_on_matrix_units():
     twins = {name for name, row in ROWS.items() if row.target is targets.CUDA_INVARIANT}
     assert {"linear 512x4096x12288 invariant", "attention causal 4096 invariant backward"} <= twins
-    assert {ROWS[name].target.on(CUDA, torch.bfloat16).level for name in twins} == {"invariant"}
+    assert {ROWS[name].target.on(CUDA, torch.bfloat16).deterministic for name in twins} == {
+        "invariant"
+    }
 
 
 @pytest.mark.parametrize(
@@ -219,6 +221,6 @@ def test_every_target_has_its_peers_and_no_portable_one_is_against_tensor_cores(
 
 def test_strict_passes_over_a_row_without_a_target(gpu, command, monkeypatch):
     report = report_of(gpu, "attention decode 4096")
-    assert report.counts == {"not judged": 1}
-    monkeypatch.setattr(benchmark, "run", lambda *arguments: report)
+    assert report.counts == {"met": 0, "missed": 0, "not judged": 1, "failed": 0}
+    monkeypatch.setattr(benchmark, "run", lambda *arguments, progress: report)
     assert command("bench", "--strict").code == 0

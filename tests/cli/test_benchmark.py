@@ -289,3 +289,12 @@ def test_samples_that_do_not_load_leave_the_other_rows(monkeypatch):
     monkeypatch.setattr(ops.varlen_positions, "samples", "nowhere.samples:SAMPLES")
     with pytest.warns(RuntimeWarning, match="leaves varlen_positions out: ModuleNotFoundError"):
         assert benchmark.select(["swiglu"])
+
+
+def test_one_name_stands_for_a_list_of_it():
+    assert [row.name for row in benchmark.select("swiglu")] == [
+        row.name for row in benchmark.rows() if "swiglu" in row.name
+    ]
+    short = benchmark.Settings(dtypes=torch.half, device="cpu", backends="torch", without="copy")
+    assert (short.dtypes, short.device) == ((torch.half,), torch.device("cpu"))
+    assert (short.backends, short.without) == (("torch",), {"copy"})

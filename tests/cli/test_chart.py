@@ -168,7 +168,7 @@ def test_a_chart_that_cannot_be_is_refused_before_the_run(
     command, monkeypatch, tmp_path, options, message
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(benchmark, "run", lambda *arguments: pytest.fail("it measured"))
+    monkeypatch.setattr(benchmark, "run", lambda *arguments, progress: pytest.fail("it measured"))
     (tmp_path / "folder.svg").mkdir()
     outcome = command("bench", "silu", *options)
     assert outcome.code == 2

@@ -35,6 +35,7 @@ def test_every_command_has_help_and_json(command, name):
         (["xyzzy"], "choose from bench, check, demo, explain, list, ops"),
         (["--json", "list"], "error"),
         (["list", "--colour"], "unrecognized arguments: --colour"),
+        (["list", "--js"], "unrecognized arguments: --js"),
         (["ops", "rms_nrom"], "did you mean rms_norm"),
         (["ops", "--backend", "refrence"], "did you mean reference?"),
         (["explain", "swiglue"], "did you mean swiglu"),

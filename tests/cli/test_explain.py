@@ -40,9 +40,9 @@ def test_strides_and_offsets_reach_the_predicates(command, picky, tensor, reason
     [
         (["--deterministic"], 1),
         (["--deterministic", "portable"], 1),
-        (["--backends", "picky"], 1),
-        (["--backends", "picky", "--fallback"], 0),
-        (["--backends", "picky,reference"], 0),
+        (["--backend", "picky"], 1),
+        (["--backend", "picky", "--fallback"], 0),
+        (["--backend", "picky,reference"], 0),
     ],
 )
 def test_the_exit_code_says_whether_a_kernel_can_serve(command, picky, mode, code):

@@ -144,10 +144,10 @@ def test_long_rows_waste_no_call_and_keep_to_their_budget(budget, count):
 
 def test_a_table_shows_the_peak_where_it_was_measured():
     report = report_of(copy=2e-3)
-    report.results[0].peak = 3 << 20
+    report.results[0].peak_bytes = 3 << 20
     (section,) = tables.sections(report)
     assert (section.columns[-2], section.rows[0][-2]) == ("peak", "3.00 MiB")
-    assert report.as_json()["results"][0]["peak_bytes"] == 3 << 20
+    assert report.to_json()["results"][0]["peak_bytes"] == 3 << 20
 
 
 def report_of(name="rope", notes=None, **peers):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kitchen
-from kitchen.integrations import demo, model_rows
+from kitchen.integrations import demo, loading, model_rows
 from kitchen.testing import benchmark
 from kitchen.testing.benchmark import Result, matrix_units
 
@@ -20,7 +20,7 @@ SMALL = {"vocab_size": 99, "hidden_size": 144, "intermediate_size": 64, "num_hid
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
     def load(name):
-        raise demo.HubUnreachableError("the hub cannot be reached")
+        raise loading.HubUnreachableError("the hub cannot be reached")
 
     monkeypatch.setattr(demo, "load", load)
 
@@ -47,7 +47,7 @@ def test_each_row_is_judged(small, row):
     assert result.status in ("met", "missed")
     # In the default mode, a CPU with matrix instructions leaves a prefill's attention to PyTorch.
     q = torch.empty(1, 9, 1 if "decode" in row.label else 9, 64, dtype=torch.bfloat16)
-    with kitchen.deterministic(row.target.level):
+    with kitchen.deterministic(row.target.deterministic):
         attends = kitchen.explain(kitchen.attention, q, q, q, causal=True).backend
     assert {name.partition(".")[0] for name in result.kernels} == {"cpu", attends}
     assert result.notes == {

@@ -11,7 +11,7 @@ from kitchen.testing import benchmark
 from kitchen.testing.benchmark import MemoryWorkload, Peer, machine, matrix_units, targets
 
 BRIEF = benchmark.Settings(without=frozenset({"compile"}), threads=1, rounds=2, seconds=0)
-ROWS = {row.name: row for row in benchmark.rows() if row.target.portable}
+ROWS = {row.name: row for row in benchmark.rows() if row.target.deterministic}
 
 
 def measure(name, settings=BRIEF, **changes):
@@ -78,7 +78,7 @@ def test_the_peak_counts_what_the_first_call_held(add_backend):
 
     kernel = Kernel(ops.causal_softmax, wasteful, guarantee=PORTABLE)
     add_backend("wasteful", kernel)
-    peak = measure("causal_softmax 32x512x512").peak
+    peak = measure("causal_softmax 32x512x512").peak_bytes
     if peak is None:
         pytest.skip("the gauge does not work here")
     assert peak == pytest.approx(40 << 20, abs=4 << 20)
@@ -98,7 +98,7 @@ def test_attention_that_holds_the_scores_misses_its_memory_target():
     if portable.status == "not judged":
         pytest.skip(portable.notes["Kitchen"])
     assert portable.status == "met"
-    target = dataclasses.replace(targets.ATTENTION_MEMORY, portable=False)
+    target = dataclasses.replace(targets.ATTENTION_MEMORY, deterministic=None)
     with kitchen.use("reference"):
         assert measure(name, shape=shape, target=target).status == "missed"
 

@@ -3,6 +3,7 @@
 import functools
 import json
 import operator
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +15,7 @@ from kitchen.testing.benchmark import Report, targets
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(benchmark, "run", lambda *arguments: pytest.fail("it measured"))
+    monkeypatch.setattr(benchmark, "run", lambda *arguments, progress: pytest.fail("it measured"))
     return tmp_path
 
 
@@ -23,7 +24,7 @@ def data():
     silu = result_of("silu 1x8", targets.NO_SLOWER, eager=0.3, compile=0.05)
     gelu = result_of("gelu 1x8", targets.NO_SLOWER, eager=0.2, compile=0.2)
     gelu.dtype = "fp32"
-    return json.loads(json.dumps(report_of([silu, gelu]).as_json()))
+    return json.loads(json.dumps(report_of([silu, gelu]).to_json()))
 
 
 @pytest.fixture
@@ -42,12 +43,17 @@ def test_every_row_prints_as_it_did_in_the_run(command, monkeypatch, read, form)
     rows = benchmark.rows()
     results = [result_of(row.name, row.target, **{p.name: 0.12 for p in row.peers}) for row in rows]
     results[0].failed, results[0].notes, results[1].kitchen = True, {"Kitchen": "it raised"}, None
-    results[2].unit, results[3].peak = "bytes", 1 << 20
+    results[2].unit, results[3].peak_bytes = "bytes", 1 << 20
     known = {peer.name: peer for row in rows for peer in row.peers}
     report = Report(report_of([]).machine, results, list(known.values()))
-    monkeypatch.setattr(benchmark, "run", lambda *arguments: report)
+    monkeypatch.setattr(benchmark, "run", lambda *arguments, progress: report)
     live, again = command("bench", *form), read(command("bench", "--json").json, *form)
     assert (again.code, again.out) == (1, live.out)
+
+
+def test_a_report_of_version_1_opens_whole(read):
+    stored = json.loads(Path(__file__).with_name("benchmark_version_1.json").read_text())
+    assert read(stored, "--json").json == stored
 
 
 def test_options_choose_among_the_stored_figures(read, data):
@@ -84,7 +90,7 @@ def test_mistakes_leave_an_earlier_chart_alone(read, data, folder, argv, message
 
 def test_runs_of_one_machine_join(read, data, folder):
     later = report_of([result_of(n, targets.NO_SLOWER, eager=0.7) for n in ("add", "silu 1x8")])
-    later = later.as_json() | {"machine": data["machine"] | {"load": 99.0}}
+    later = later.to_json() | {"machine": data["machine"] | {"load": 99.0}}
     (folder / "later.json").write_text(json.dumps(later))
     joined = read(data, "--from", "later.json", "--json").json
     figures = [(result["name"], result["peers"]["eager"]["value"]) for result in joined["results"]]

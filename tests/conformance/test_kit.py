@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -143,8 +144,8 @@ def test_an_id_runs_its_case_alone(vendor):
         (["reference/silu/speed"], {}, "no check is named 'speed'"),
         (["reference//values"], {}, "must be KERNEL"),
         (["*/silu/values/absent"], {}, "select nothing"),
-        ([], {"device": "nowhere"}, "the device 'nowhere' cannot be used"),
-        ([], {"device": "meta"}, "one that holds data"),
+        ([], {"device": "nowhere"}, "`device` is 'nowhere', but must be a device that is here"),
+        ([], {"device": "meta"}, "a device that is here, and computes"),
     ],
 )
 def test_bad_arguments(filters, options, message):
@@ -227,6 +228,22 @@ def test_a_new_op_from_nothing_stored_to_portable(vendor, describe_pick):
     louder = {**_ARGUMENTS, "weight": Input((11, 8), spread=2)}
     describe_pick(valid=[Sample("small", kit_pick, louder)])
     assert "the sample has changed" in check("vendor", checks="portable").failures[0].detail
+
+
+def test_stored_bits_are_not_replaced(vendor, describe_pick):
+    path = describe_pick()
+    vendor(Kernel(pick_op, _pick, guarantee=PORTABLE))
+    record_digests("vendor", ops=pick_op)
+    recorded = path.read_text()
+    record_digests("vendor")
+    assert path.read_text() == recorded
+
+    promised = re.sub(r'("0": ")\w+', r"\g<1>0", recorded)
+    assert promised != recorded
+    path.write_text(promised)
+    with pytest.raises(ValueError, match="gives other bits for kit_pick/"):
+        record_digests("vendor")
+    assert path.read_text() == promised
 
 
 def test_wrong_results_are_not_recorded(vendor, describe_pick):

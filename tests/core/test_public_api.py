@@ -7,11 +7,13 @@ import pytest
 
 import kitchen
 import kitchen.backend
+from kitchen import testing
 from kitchen.backend import ops
+from kitchen.testing import benchmark
 
 MODULES = pytest.mark.parametrize(
     "module",
-    [kitchen, kitchen.backend, kitchen.distributed, kitchen.nn, kitchen.quant],
+    [kitchen, kitchen.backend, kitchen.distributed, kitchen.nn, kitchen.quant, testing, benchmark],
     ids=lambda module: module.__name__,
 )
 

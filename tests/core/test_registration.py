@@ -9,7 +9,17 @@ import pytest
 import torch
 
 import kitchen
-from kitchen.backend import PORTABLE, Backend, Kernel, aligned, floats, ops, register, unregister
+from kitchen.backend import (
+    PORTABLE,
+    Backend,
+    Kernel,
+    aligned,
+    floats,
+    hookimpl,
+    ops,
+    register,
+    unregister,
+)
 
 pytestmark = pytest.mark.usefixtures("core_alone")
 
@@ -92,6 +102,21 @@ def test_a_plugin_must_state_this_api_version(members, message):
 def test_a_hook_that_is_not_marked_is_refused(hook):
     with pytest.raises(TypeError, match=f"`{hook}` must be marked"):
         register(type("Plugin", (), {"KITCHEN_API": 1, hook: lambda: None}), "vendor")
+
+
+def test_kitchen_ops_must_return_ops():
+    members = {"KITCHEN_API": 1, "kitchen_ops": hookimpl(lambda: [kitchen.silu])}
+    with pytest.raises(TypeError, match="kitchen_ops must return its ops, but gave <function silu"):
+        register(type("Plugin", (), members), "vendor")
+
+
+def test_ops_can_be_asked_for_a_name_or_an_op():
+    assert [asked in ops for asked in ("silu", ops.silu, "sillu", None)] == [
+        True,
+        True,
+        False,
+        False,
+    ]
 
 
 def test_a_module_that_is_found_before_it_has_its_hooks_is_refused(tmp_path, monkeypatch):

@@ -209,6 +209,8 @@ def misuse(group):
     tied[1].weight = tied[0].weight
     with pytest.raises(TypeError, match="is a Embedding, but RowParallel needs"):
         parallelize_module(tied[0], mesh, distributed.RowParallel())
+    with pytest.raises(TypeError, match="is a Linear, but HeadNormParallel needs a norm"):
+        parallelize_module(tied[1], mesh, distributed.HeadNormParallel())
     with pytest.raises(ValueError, match=r"shape \[3, 4\], but axis 0 must be a multiple of the 2"):
         parallelize_module(nn.Linear(4, 3), mesh, distributed.ColumnParallel())
     styles = {"0": distributed.VocabularyParallel(), "1": distributed.RowParallel()}

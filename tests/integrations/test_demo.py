@@ -3,6 +3,7 @@
 import dataclasses
 import http.server
 import json
+import logging
 import socket
 import sys
 import threading
@@ -46,7 +47,9 @@ def no_hub(hub_at):
 @pytest.mark.usefixtures("no_hub")
 def test_without_a_network_a_small_model_stands_in(capsys, monkeypatch):
     one_row = benchmark.select(headline=True)[-1:]
-    monkeypatch.setattr(benchmark, "quick", lambda step: benchmark.run(one_row, benchmark.QUICK))
+    monkeypatch.setattr(
+        benchmark, "quick", lambda progress: benchmark.run(one_row, benchmark.QUICK)
+    )
     assert main(["demo", "--tokens", "3", "--prompt", "[bold]Hi\x1b[2J"]) == 0
     out, err = capsys.readouterr()
     assert "the hub cannot be reached" in err
@@ -62,7 +65,7 @@ def test_a_hub_that_never_answers_is_given_up_on(no_hub, monkeypatch):
     no_hub.listen()
     monkeypatch.setattr(loading, "_HUB_SECONDS", 0.2)
     start = time.monotonic()
-    with pytest.raises(demo.HubUnreachableError, match="Timeout"):
+    with pytest.raises(loading.HubUnreachableError, match="Timeout"):
         demo.load(demo.DEFAULT_MODEL)
     assert time.monotonic() - start < 60
 
@@ -76,19 +79,20 @@ def test_json_for_a_model_in_a_folder(build, tmp_path, capsys):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
     tokenizer.save_pretrained(tmp_path / "model")
     build(eos_token_id=None).save_pretrained(tmp_path / "model")
-    command = [*QUICK, "--model", str(tmp_path / "model"), "--prompt", "w7"]
+    command = [*QUICK, str(tmp_path / "model"), "--prompt", "w7"]
 
     assert main([*command, "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["format_version"] == 1 and result["notice"] is None
     assert result["answer"] == demo.load(str(tmp_path / "model")).answer("w7", 3) != ""
-    calls = {row["op"]: row["calls"] for row in result["trace"]}
+    calls = {row["op"]: row["calls"] for row in result["served"]}
     assert calls == {op: 3 * count for op, count in LLAMA_CALLS.items()}
     assert len(result["patch"]["replaced"]) == 28 and result["refusal"] is None
     stock, patched = result["decode_and_prefill"].values()
     assert patched["differing"] == patched["largest_difference"] == 0
     assert 0 <= stock["largest_difference"] < 1e-4
-    assert min(run[speed] for run in (stock, patched) for speed in ("decode", "prefill")) > 0
+    speeds = ("decode_tokens_per_second", "prefill_tokens_per_second")
+    assert min(run[speed] for run in (stock, patched) for speed in speeds) > 0
 
     assert main([*command, "--tokens", "99999"]) == 2
     assert "takes at most 2048" in capsys.readouterr().err
@@ -118,7 +122,7 @@ def test_a_mistyped_name_is_a_usage_error(hub_at, capsys):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         hub_at(server.server_port)
         try:
-            assert main([*QUICK, "--model", "someone/mistyped"]) == 2
+            assert main([*QUICK, "someone/mistyped"]) == 2
         finally:
             server.shutdown()
     assert "'someone/mistyped' is not a folder, and the hub has no" in capsys.readouterr().err
@@ -127,8 +131,8 @@ def test_a_mistyped_name_is_a_usage_error(hub_at, capsys):
 @pytest.mark.usefixtures("no_hub")
 def test_other_mistakes(tmp_path, capsys):
     for options, message in [
-        (["--model", "./no/such/folder"], "neither a folder nor a name"),
-        (["--model", str(tmp_path)], "cannot be loaded as a causal language model"),
+        (["./no/such/folder"], "neither a folder nor a name"),
+        ([str(tmp_path)], "cannot be loaded as a causal language model"),
         (["--prompt", " "], "--prompt is empty"),
         (["--tokens", "0"], "whole number from 1"),
     ]:
@@ -140,3 +144,11 @@ def test_without_transformers_it_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert main(QUICK) == 2
     assert "pip install 'transformers>=5'" in capsys.readouterr().err
+
+
+def test_loading_leaves_the_logging_of_transformers_as_it_was(tmp_path, caplog):
+    transformers = pytest.importorskip("transformers")
+    with caplog.at_level(logging.INFO, "transformers"):
+        with pytest.raises(loading.LoadingError):
+            loading.load(str(tmp_path))
+        assert transformers.logging.get_verbosity() == logging.INFO

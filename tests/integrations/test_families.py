@@ -162,11 +162,11 @@ def test_t5_drops_out_the_same_elements_in_training(build, ids):
 @pytest.mark.network
 def test_smollm2_gives_the_stock_answer():
     pytest.importorskip("transformers")
-    from kitchen.integrations import demo
+    from kitchen.integrations import demo, loading
 
     try:
         chat = demo.load(demo.DEFAULT_MODEL)
-    except demo.HubUnreachableError as problem:
+    except loading.HubUnreachableError as problem:
         pytest.skip(str(problem))
     chat.model.float()
     stock = chat.answer("What is the capital of France?", 10)

@@ -35,11 +35,11 @@ def stock(request, build):
     if request.param != "smollm2":
         family, options, dtype = SMALL_MODELS[request.param]
         return build(family, **options).to(dtype)
-    from kitchen.integrations import demo
+    from kitchen.integrations import demo, loading
 
     try:
         return demo.load(demo.DEFAULT_MODEL).model
-    except demo.HubUnreachableError as problem:
+    except loading.HubUnreachableError as problem:
         pytest.skip(str(problem))
 
 

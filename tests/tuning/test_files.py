@@ -105,7 +105,7 @@ def test_a_tuning_file_of_version_1_is_written_and_followed(
 
 @pytest.mark.parametrize(
     "name",
-    ["system", "processor", "cores", "instructions", "kitchen-core", "torch", "backend torch"],
+    ["system", "cpu", "cores", "instructions", "kitchen", "torch", "backend torch"],
 )
 def test_a_file_of_another_machine_or_version_is_ignored(tuned, edit, served, file, name):
     edit(lambda data: data["sections"][0]["identity"].update({name: "other"}))

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import kitchen
-from kitchen.integrations.verification import InputError, prompts, rollouts
+from kitchen.dispatch.inputs import InputError
+from kitchen.integrations.verification import prompts, rollouts
 from verification.conftest import QUICK, red
 
 CHAT = [{"role": "user", "content": "Hi"}]

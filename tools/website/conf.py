@@ -53,7 +53,7 @@ navigation = {
         "docs/layout",
         "CONTRIBUTING",
     ],
-    "API reference": ["docs/reference/kitchen*"],
+    "API reference": ["docs/reference/kitchen*", "docs/reference/results"],
 }
 
 myst_heading_anchors = 6

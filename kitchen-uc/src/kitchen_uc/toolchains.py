@@ -88,10 +88,10 @@ def target(device: torch.device) -> str:
     module = getattr(torch, device.type, None)
     if module is None or (device.index or 0) >= module.device_count():
         return "absent"  # `explain` may ask about it.
-    import importlib_metadata
+    from importlib import metadata
 
-    packages = importlib_metadata.packages_distributions()
+    packages = metadata.packages_distributions()
     names = sorted({*packages.get("triton", ()), *packages.get("torch_npu", ())})
-    versions = [f"{name} {importlib_metadata.version(name)}" for name in names]
+    versions = [f"{name} {metadata.version(name)}" for name in names]
     model = module.get_device_name(device)
     return ", ".join([model, *versions])

@@ -7,7 +7,7 @@ import kitchen
 import kitchen.testing
 from cpu import native, test_instruction_sets, test_int8_products, test_numbers
 from cpu.replay import client
-from kitchen.integrations import demo
+from kitchen.integrations import demo, loading
 
 pytestmark = pytest.mark.slow
 
@@ -60,7 +60,7 @@ def test_conversions(neon, dtype):
 def test_a_real_model_gives_the_hosts_logits(neon):
     try:
         model = demo.load(demo.DEFAULT_MODEL).model
-    except demo.HubUnreachableError as problem:
+    except loading.HubUnreachableError as problem:
         pytest.skip(str(problem))
     kitchen.patch(model, deterministic="portable")
     ids = torch.tensor([[504, 3575, 282, 4649, 314, 7042]])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kitchen.backend import View
+from kitchen_ascend.families.sums import PARTS
 from kitchen_ascend.families.tiling import Tiling, divide_up, together
 from kitchen_ascend.runtime.function import Function
 from kitchen_ascend.runtime.program import Program
@@ -80,7 +81,7 @@ def backward_views(program: Program) -> list[View | None]:
 
 def find(program: Program, logits: View, views: Sequence[View | None]) -> None:
     logits, ids, *results = together(logits.shape[:-1], logits, *views)
-    longest_leaf = min(_LEAF, divide_up(logits.width, 8))
+    longest_leaf = min(_LEAF, divide_up(logits.width, PARTS))
     tiling = Tiling.of(program, logits.narrow(-1, 0, longest_leaf), _ROWS_IN_BAND)
     tiling = tiling._replace(width=logits.width)
     call = Logp._make((Targets.of(program, ids, logits.width), logits, *results, tiling))

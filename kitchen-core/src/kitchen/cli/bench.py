@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -25,7 +26,6 @@ __all__ = ["HELP", "add_arguments", "print_report", "run"]
 
 HELP = "time Kitchen against PyTorch, torch.compile and a copy, and judge its targets"
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _FOR_MEASURING = ("list", "quick", "device", "backend", "threads", "rounds")
 _STYLES = {"met": "green", "missed": "bold red", "failed": "bold red", "not judged": "yellow"}
 
@@ -45,7 +45,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", help="where the tensors live (default: cpu)")
     add(
         "--backend",
-        "--backends",
         action="append",
         metavar="NAMES",
         help="allow only these; without a filter, run the rows of the ops that they serve",
@@ -78,8 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.list:
             _print_rows(rows, settings, arguments.json)
             return 0
-        with progress("bench", len(benchmark.steps(rows, settings))) as advance:
-            report = benchmark.run(rows, settings, advance)
+        report = benchmark.run(rows, settings, progress=functools.partial(progress, "bench"))
         _print(report, arguments)  # First, so that a chart that fails does not lose the figures.
         _write_chart(report, arguments.chart)
     all_met = all(result.status == "met" for result in report.results if result.target.limits)
@@ -88,7 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _print(report: benchmark.Report, arguments: argparse.Namespace) -> None:
     if arguments.json:
-        print_json(report.as_json())
+        print_json(report.to_json())
     elif arguments.markdown:
         print(tables.markdown(report))
     else:
@@ -109,10 +107,7 @@ def _check_options(arguments: argparse.Namespace) -> None:
         path, given = Path(arguments.chart), f"--chart is {arguments.chart!r}"
         if path.suffix.lower() != ".svg" or os.path.isdir(path):
             raise UsageError(f"{given}, but must be a file whose name ends in .svg")
-        if not os.path.isdir(path.parent):
-            raise UsageError(f"{given}, but its folder does not exist")
-        if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
-            raise UsageError(f"{given}, but must be a place that you may write to")
+        options.check_writable("--chart", arguments.chart)
 
 
 def _write_chart(report: benchmark.Report, name: str | None) -> None:
@@ -145,7 +140,7 @@ def _filtered(arguments: argparse.Namespace, rows: Sequence[NamedT]) -> list[Nam
 
 def _rows(arguments: argparse.Namespace, settings: benchmark.Settings) -> list[Row]:
     models: list[Row] = [*model_rows.ROWS, *block_rows.ROWS]
-    rows = _filtered(arguments, benchmark.rows(models, settings.device))
+    rows = _filtered(arguments, benchmark.rows(models, device=settings.device))
     if settings.backends and not arguments.filters:
         rows = catalog.served_by(settings.backends, settings.device, rows)
         if not rows:
@@ -195,9 +190,9 @@ def _stored(arguments: argparse.Namespace) -> benchmark.Report:
 def _dtypes(arguments: argparse.Namespace) -> tuple[torch.dtype, ...]:
     names = options.names(arguments.dtype) or ["bf16"]
     for name in names:
-        if name != "all" and options.DTYPES.get(name) not in _DTYPES.values():
-            raise unknown("dtype", name, [*_DTYPES, "all"])
-    names = list(_DTYPES) if "all" in names else names
+        if name != "all" and options.DTYPES.get(name) not in options.FLOAT_DTYPES.values():
+            raise unknown("dtype", name, [*options.FLOAT_DTYPES, "all"])
+    names = list(options.FLOAT_DTYPES) if "all" in names else names
     return tuple(dict.fromkeys(options.DTYPES[name] for name in names))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import dataclasses
 import functools
 import shlex
 from typing import TYPE_CHECKING
@@ -106,13 +107,13 @@ def _first_use(arguments: argparse.Namespace) -> int:
     )
     passed = not any(result.status in ("withdrawn", "unchecked") for result in results)
     if arguments.json:
-        kernels = [result._asdict() for result in results]
+        kernels = list(map(dataclasses.asdict, results))
         print_json({"device": arguments.device, "passed": passed, "kernels": kernels})
     elif results:
         table = new_table(*(Column(n, no_wrap=True) for n in ("kernel", "op", "verdict")), "note")
-        for kernel, op, status, detail in results:
-            style = "green" if status == "passed" else "bold red"
-            table.add_row(kernel, op, Text(status, style), detail)
+        for result in results:
+            style = "green" if result.status == "passed" else "bold red"
+            table.add_row(result.kernel, result.op, Text(result.status, style), result.detail)
         console().print(table)
     else:
         console().print(f"No available kernel in scope is untested on {arguments.device}.")

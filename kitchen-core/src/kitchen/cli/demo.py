@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 
 from rich.table import Column
 from rich.text import Text
@@ -22,7 +23,13 @@ HELP = "run a language model through Kitchen, and time the kernels against PyTor
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", default=demo.DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
+    add(
+        "model",
+        nargs="?",
+        default=demo.DEFAULT_MODEL,
+        metavar="MODEL",
+        help=f"a hub name or a folder (default: {demo.DEFAULT_MODEL})",
+    )
     add("--prompt", default="Why does bread rise? Answer in one sentence.", help="what to ask it")
     add("--tokens", type=options.positive, default=48, metavar="N", help="the longest answer")
     add("--no-bench", action="store_true", help="leave the table of kernels out")
@@ -56,9 +63,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
     kernels = None
     if not arguments.no_bench:
-        steps = benchmark.steps(benchmark.select(headline=True), benchmark.QUICK)
-        with progress("bench", len(steps)) as advance:
-            kernels = benchmark.quick(advance)
+        kernels = benchmark.quick(progress=functools.partial(progress, "bench"))
         if printing:
             _heading("Kernels against PyTorch")
             print_report(kernels)
@@ -72,10 +77,10 @@ def _run(arguments: argparse.Namespace) -> int:
                 "prompt": prompt,
                 "answer": answer.text,
                 "patch": dataclasses.asdict(answer.report),
-                "trace": [row._asdict() for row in answer.served],
+                "served": [row._asdict() for row in answer.served],
                 "refusal": answer.refusal,
                 "decode_and_prefill": {form: run._asdict() for form, run in forms.items()},
-                "bench": None if kernels is None else kernels.as_json(),
+                "bench": None if kernels is None else kernels.to_json(),
             }
         )
     return int(kernels is not None and bool(kernels.counts["failed"]))
@@ -120,5 +125,6 @@ def _print_agreement(forms: dict[str, demo.Agreement]) -> None:
     table = new_table("model", *(Column(title, justify="right") for title in titles))
     for form, run in forms.items():
         differing, largest = f"{run.differing} of {run.tokens}", f"{run.largest_difference:.2g}"
-        table.add_row(form, differing, largest, f"{run.decode:.1f}", f"{run.prefill:.0f}")
+        speeds = f"{run.decode_tokens_per_second:.1f}", f"{run.prefill_tokens_per_second:.0f}"
+        table.add_row(form, differing, largest, *speeds)
     console().print(table)

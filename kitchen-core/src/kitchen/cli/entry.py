@@ -56,7 +56,10 @@ def _run(argv: Sequence[str]) -> int:
     name = argv[0] if argv else "--help"
     if name in COMMANDS:
         command = _command(name)
-        parser = argparse.ArgumentParser(prog=f"kitchen {name}", description=command.HELP)
+        # An abbreviation would stop working, or change its meaning, when an option is added.
+        parser = argparse.ArgumentParser(
+            prog=f"kitchen {name}", description=command.HELP, allow_abbrev=False
+        )
         command.add_arguments(parser)
         parser.add_argument("--json", action="store_true", help="print one JSON object")
         arguments = parser.parse_intermixed_args(argv[1:])

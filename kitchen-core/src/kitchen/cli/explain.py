@@ -42,9 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="invariant",
         choices=("invariant", "portable"),
-        help="ask for this guarantee (default: invariant)",
+        help="ask for this guarantee; without a value, for invariant",
     )
-    add("--backend", "--backends", action="append", metavar="NAMES", help="allow only these")
+    add("--backend", action="append", metavar="NAMES", help="allow only these")
     add("--fallback", action="store_true", help="prefer those backends, and allow the others")
 
 

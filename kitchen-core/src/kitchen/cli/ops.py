@@ -34,7 +34,7 @@ _Kernels = Mapping[str, Mapping[Op, Sequence[_Entry]]]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("ops", nargs="*", metavar="OP", help="show only these ops, functions or families")
-    add("--backend", "--backends", action="append", metavar="NAMES", help="show only these")
+    add("--backend", action="append", metavar="NAMES", help="show only these")
     add("--limits", action="store_true", help="list each kernel, with the calls that it accepts")
     add("--device", help="show this device's first-use verdicts (default: each backend's first)")
 

@@ -1,6 +1,7 @@
 """Reads the values that several commands take, and words a user's mistakes in them."""
 
 import argparse
+import os
 import warnings
 from collections.abc import Iterable
 
@@ -8,13 +9,13 @@ import torch
 
 from kitchen.cli.output import UsageError, unknown
 from kitchen.dispatch import modes, registry
+from kitchen.dispatch.inputs import MOST_THREADS
 from kitchen.dispatch.meta import dtype_name
 from kitchen.dispatch.op import Op, ops
 
 _ALIASES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 DTYPES = {**_ALIASES, **{dtype_name(dtype): dtype for dtype in _ALIASES.values()}}
-# Beyond the system's limit, OpenMP ends the process.
-_MOST_THREADS = 1024
+FLOAT_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def names(values: Iterable[str] | None) -> list[str]:
@@ -37,8 +38,8 @@ def positive(text: str) -> int:
 
 def threads(text: str) -> int:
     """An argparse type for a number of threads."""
-    if positive(text) > _MOST_THREADS:
-        raise argparse.ArgumentTypeError(f"must be at most {_MOST_THREADS}, but is {text}")
+    if positive(text) > MOST_THREADS:
+        raise argparse.ArgumentTypeError(f"must be at most {MOST_THREADS}, but is {text}")
     return int(text)
 
 
@@ -48,6 +49,23 @@ def counts(option: str, values: Iterable[str] | None) -> list[int]:
         return [positive(text) for text in names(values)]
     except argparse.ArgumentTypeError as error:
         raise UsageError(f"each value of {option} {error}") from None
+
+
+def float_dtype(text: str | None) -> torch.dtype | None:
+    if text is not None and DTYPES.get(text) not in FLOAT_DTYPES.values():
+        raise UsageError(f"--dtype is {text!r}, but must be bf16, fp16 or fp32")
+    return None if text is None else DTYPES[text]
+
+
+def check_writable(option: str, name: str) -> None:
+    """Refuse now a file that could not be written after a long run."""
+    path = os.path.realpath(name)
+    folder = os.path.dirname(path)
+    needed = f"{option} is {name!r}, but must be a file that can be written"
+    if not os.path.isdir(folder):
+        raise UsageError(f"{needed}, and its folder does not exist")
+    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else folder, os.W_OK):
+        raise UsageError(needed)
 
 
 def device(text: str) -> torch.device:

@@ -45,13 +45,10 @@ def console(*, stderr: bool = False) -> Console:
     return result
 
 
-def new_table(*columns: str | Column, title: str | None = None) -> Table:
+def new_table(*columns: str | Column) -> Table:
     """Return an empty table in the style of all commands. Long cells fold, and are never cut."""
     table = Table(
         *columns,
-        title=title,
-        title_justify="left",
-        title_style="bold",
         box=box.SIMPLE_HEAD,
         show_edge=False,
         pad_edge=False,

@@ -13,10 +13,10 @@ from rich.text import Text
 
 from kitchen.cli import options
 from kitchen.cli.output import UsageError, console, new_table, print_json, printable, progress
+from kitchen.dispatch.inputs import InputError
 from kitchen.dispatch.meta import TensorMeta
 from kitchen.testing import thread_count
 from kitchen.tuning import contents, procedure, winners
-from kitchen.tuning.files import InputError
 from kitchen.tuning.report import Result
 
 HELP = "time the kernels for a model or a trace on this machine, and keep the winners"
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--device", help="where to measure (default: a trace's own, or cpu)")
     add("--threads", type=options.threads, metavar="N", help="PyTorch's thread count")
-    add("--op", "--ops", action="append", metavar="NAMES", help="only these ops, with backward")
+    add("--op", action="append", metavar="NAMES", help="only these ops, with backward")
     add("--dry-run", action="store_true", help="measure, and store nothing")
     add("--all", action="store_true", help="also list the calls that keep their default")
 
@@ -65,8 +65,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _tune(arguments: argparse.Namespace) -> int:
-    if arguments.dtype is not None and arguments.dtype not in options.DTYPES:
-        raise UsageError(f"--dtype is {arguments.dtype!r}, but must be bf16, fp16 or fp32")
     with thread_count.set_to(arguments.threads or torch.get_num_threads()):
         report = procedure.tune(
             arguments.source,
@@ -74,7 +72,7 @@ def _tune(arguments: argparse.Namespace) -> int:
             ops=[options.op(name).name for name in options.names(arguments.op)] or None,
             tokens=options.counts("--tokens", arguments.tokens) or None,
             batch_sizes=options.counts("--batch-size", arguments.batch_size) or None,
-            dtype=options.DTYPES.get(arguments.dtype),
+            dtype=options.float_dtype(arguments.dtype),
             backward=not arguments.no_backward,
             store=not arguments.dry_run,
             progress=functools.partial(progress, "tune"),

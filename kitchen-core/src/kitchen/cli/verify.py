@@ -14,6 +14,7 @@ from rich.text import Text
 
 from kitchen.cli import options
 from kitchen.cli.output import UsageError, console, new_table, print_json, printable, progress
+from kitchen.dispatch.inputs import InputError
 
 if TYPE_CHECKING:
     from kitchen.integrations.verification import Report
@@ -63,8 +64,6 @@ def run(arguments: argparse.Namespace) -> int:
     from kitchen.integrations import verification  # The other commands need not pay for it.
 
     _check_outputs(arguments)
-    if arguments.dtype is not None and arguments.dtype not in options.DTYPES:
-        raise UsageError(f"--dtype is {arguments.dtype!r}, but must be bf16, fp16 or fp32")
     cells = options.names(arguments.cells)
     try:
         report = verification.verify(
@@ -74,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
             tokens=arguments.tokens,
             batch_size=arguments.batch_size,
             device=options.present_device(arguments.device),
-            dtype=options.DTYPES.get(arguments.dtype),
+            dtype=options.float_dtype(arguments.dtype),
             backends=options.names(arguments.backend),
             deterministic=arguments.deterministic,
             stock=arguments.stock,
@@ -87,7 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
             against=arguments.against,
             progress=functools.partial(progress, "verify"),
         )
-    except verification.InputError as error:
+    except InputError as error:
         raise UsageError(printable(str(error))) from None
     try:
         _write(arguments, report)  # First, so that a closed pipe does not lose a long run.
@@ -106,10 +105,7 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
         if option in ("report", "html"):
             if path in taken:
                 raise UsageError(f"--{option} is {name!r}, but so is --{taken[path]}")
-            folder = os.path.dirname(path)
-            writable = os.access(path if os.path.exists(path) else folder, os.W_OK)
-            if os.path.isdir(path) or not os.path.isdir(folder) or not writable:
-                raise UsageError(f"--{option} is {name!r}, but must be a file that can be written")
+            options.check_writable(f"--{option}", name)
         taken[path] = option
 
 

@@ -33,7 +33,10 @@ class Saved:
         return self._metas[name]
 
     def without(self, *names: str) -> Saved:
-        """Return a copy that does not want the gradients of these arguments."""
+        """Return a copy that does not want the gradients of these arguments.
+
+        :meta private:
+        """
         narrowed = Saved()
         narrowed.__dict__ = vars(self) | {"_wanted": self._wanted.difference(names)}
         return narrowed
@@ -42,6 +45,8 @@ class Saved:
         raise AttributeError(f"`{name}` was not saved: name a tensor in the `saves` of `Backward`")
 
 
+#: By the name of the argument.
+Gradients = dict[str, Tensor | None]
 Formula = Callable[..., Mapping[str, Tensor | None]]
 
 

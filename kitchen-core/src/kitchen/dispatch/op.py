@@ -94,11 +94,17 @@ class Op:
 
     @functools.cached_property
     def nodes(self) -> autograd.Nodes:
-        """Made on first use, so that `import kitchen` does not pay for them."""
+        """Made on first use, so that `import kitchen` does not pay for them.
+
+        :meta private:
+        """
         return autograd.Nodes(self)
 
     def caller(self, **spelling: str) -> Callable[..., Any]:
-        """Return a function like `call` whose errors use other names: `caller(q="x")`."""
+        """Return a function like `call` whose errors use other names: `caller(q="x")`.
+
+        :meta private:
+        """
         return shortcut.make_caller(self, spelling)
 
     def function(self, function: _Function) -> _Function:
@@ -110,7 +116,10 @@ class Op:
         return function
 
     def forget_choices(self) -> None:
-        """Choose anew for every call. A backend calls this when a predicate's answer changes."""
+        """Choose anew for every call. A backend calls this when a predicate's answer changes.
+
+        :meta private:
+        """
         self.plans.clear()
 
     def __repr__(self) -> str:
@@ -138,6 +147,10 @@ class _Ops:
             return self[name]
         except KeyError as error:
             raise AttributeError(*error.args) from None
+
+    def __contains__(self, op: object) -> bool:
+        """Takes an op or a name."""
+        return any(op is known or op == known.name for known in self)
 
     def __iter__(self) -> Iterator[Op]:
         registry.manager()

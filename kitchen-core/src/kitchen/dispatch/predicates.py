@@ -15,7 +15,7 @@ class Predicate:
 
     `decline(call)` returns None to accept, or a reason that a user can act on. It sees metadata
     only, and its answer is cached. `description` stands in the capability table. `tensors` names
-    the arguments that it reads, so that a kernel for an op without them is refused at once.
+    the tensors that it reads, so that a kernel for an op without them is refused at once.
     """
 
     def __init__(

@@ -47,6 +47,11 @@ class BackendInfo:
         return self.status == "available"
 
 
+def beats_pytorch(candidate: Candidate) -> bool:
+    """Does an installed backend rank this kernel above the plain PyTorch of the reference?"""
+    return candidate.priority > 0 and candidate.backend not in builtin
+
+
 class Plugin:
     """One plugin. It is probed, and asked for its kernels, only when they are needed."""
 
@@ -324,7 +329,8 @@ def _attach(plugin: Plugin, hooks: Any) -> None:
         # One plugin at a time, so that a failure is laid at the right door.
         others = [other for other in pluggy_manager.get_plugins() if other is not hooks]
         for defined in pluggy_manager.subset_hook_caller("kitchen_ops", others)():
-            list(defined)
+            if strays := [op for op in defined if op not in ops.values()]:
+                raise TypeError(f"kitchen_ops must return its ops, but gave {strays[0]!r}")
         backend_hook = pluggy_manager.subset_hook_caller("kitchen_backend", others)
         if backend_hook.get_hookimpls():
             (backend,) = backend_hook() or [None]  # pluggy leaves None out.

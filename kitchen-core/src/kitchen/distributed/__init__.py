@@ -5,7 +5,7 @@ from kitchen.distributed.linear import column_parallel_linear, row_parallel_line
 from kitchen.distributed.plans import plan
 from kitchen.distributed.styles import (
     ColumnParallel,
-    HeadParallel,
+    HeadNormParallel,
     Replicated,
     RowParallel,
     VocabularyParallel,
@@ -14,7 +14,7 @@ from kitchen.distributed.vocabulary import vocabulary_parallel_linear_logp, voca
 
 __all__ = [
     "ColumnParallel",
-    "HeadParallel",
+    "HeadNormParallel",
     "Replicated",
     "RowParallel",
     "VocabularyParallel",

@@ -29,7 +29,8 @@ class Local(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: DTensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.layout, ctx.shared_by = (x.device_mesh, x.placements), None
+        ctx.layout = x.device_mesh, x.placements
+        ctx.shared_by = None  # `invariant_gradients` looks through a node that has this.
         ctx.whole = {"shape": x.shape, "stride": x.stride()}
         local = x._local_tensor
         return (local.wait() if hasattr(local, "wait") else local).detach()

@@ -9,11 +9,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kitchen.dispatch.autograd import Saved, Variant, describe
+from kitchen.dispatch.autograd import Gradients, Saved, Variant, describe
 from kitchen.distributed.collectives import check_local
 from kitchen.distributed.exchange import Group, parts_of, resolved, tree_sum
 from kitchen.distributed.uncompiled import uncompiled
-from kitchen.ops.activation import Gradients
 from kitchen.ops.precision import compute_dtype, is_autocasting, lowered
 from kitchen.ops.product import PARTS, linear_gradients, linear_op
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from kitchen.distributed.styles import (
     ColumnParallel,
-    HeadParallel,
+    HeadNormParallel,
     Replicated,
     RowParallel,
     VocabularyParallel,
@@ -83,7 +83,7 @@ def _block(name: str, module: Any) -> Iterator[_Entry]:
         yield prefix + child, ColumnParallel(), layer.out_features // unit, what
     yield prefix + names[-1], RowParallel(), row.in_features // unit, what
     for norm in norms:
-        yield prefix + norm, HeadParallel(), 0, what
+        yield prefix + norm, HeadNormParallel(), 0, what
 
 
 def _keeps_channels_apart(mlp: nn.Module) -> bool:

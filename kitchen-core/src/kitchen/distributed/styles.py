@@ -51,10 +51,15 @@ class VocabularyParallel(ParallelStyle):
         return _hooked(module, device_mesh, Replicate(), Replicate())
 
 
-class HeadParallel(ParallelStyle):
+class HeadNormParallel(ParallelStyle):
     """For a norm that each rank applies to its own heads. Its gradient is summed over the ranks."""
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if isinstance(module, nn.Linear | nn.Embedding):
+            raise TypeError(
+                f"`module` is a {type(module).__name__}, but HeadNormParallel needs a norm over"
+                " each attention head. A language model's head takes ColumnParallel"
+            )
         _distribute(self, module, device_mesh, {})
         # A norm treats all rows alike, so any leading axis may stand for that of the heads.
         return _hooked(module, device_mesh, Shard(0), Shard(0))

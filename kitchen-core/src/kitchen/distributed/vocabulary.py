@@ -353,8 +353,6 @@ def _run(
     function: Callable[..., Any], group: Group, tensors: dict[str, Any], options: dict[str, Any]
 ) -> Any:
     """`function` is that of one rank. Of the tensors, `targets` comes first."""
-    if torch.compiler.is_dynamo_compiling():  # It breaks the graph once, and not at every step.
-        return torch.compiler.disable(_run)(function, group, tensors, options)
     for name, tensor in tensors.items():
         if tensor is not None:
             check_local(name, tensor)

@@ -36,7 +36,8 @@ def invariant_gradients(
             of `input_ids`, or the sequences packed in them. A model that takes no `input_ids` has
             its samples along the first axis.
         group: The data-parallel ranks, whose gradients are summed and not averaged. This takes
-            the place of `DistributedDataParallel`.
+            the place of `DistributedDataParallel`. None sums over no ranks: for all of them, give
+            `torch.distributed.group.WORLD`.
 
     Raises:
         RuntimeError: In the backward pass, if a parameter gets a gradient in another way than as

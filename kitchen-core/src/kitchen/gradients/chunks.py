@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kitchen.dispatch.autograd import Formula, Recorded, Saved
+from kitchen.dispatch.autograd import Formula, Gradients, Recorded, Saved
 from kitchen.gradients.account import current_backward
-from kitchen.ops.activation import Gradients
 
 _MARK = "kitchen.chunk"
 _OPTIONS = ("causal", "scale", "window", "softcap", "out_dtype")

@@ -17,7 +17,6 @@ from kitchen.dispatch.modes import Level
 from kitchen.dispatch.selection import NoKernelError
 from kitchen.dispatch.tracing import trace
 from kitchen.integrations import loading
-from kitchen.integrations.loading import HubUnreachableError as HubUnreachableError
 from kitchen.integrations.patching import Report, patch, unpatch
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -77,14 +76,14 @@ class Answer(NamedTuple):
 class Agreement(NamedTuple):
     """The log-probabilities of an answer's tokens, as they were decoded and in one prefill.
 
-    `decode` and `prefill` are tokens per second, the first from the median time between two.
+    The speed of decoding is from the median time between two tokens.
     """
 
     tokens: int
     differing: int
     largest_difference: float
-    decode: float
-    prefill: float
+    decode_tokens_per_second: float
+    prefill_tokens_per_second: float
 
 
 def load(name: str) -> Chat:
@@ -173,7 +172,8 @@ def compare(
         advance(form)
     return {
         form: found[0]._replace(
-            decode=max(run.decode for run in found), prefill=max(run.prefill for run in found)
+            decode_tokens_per_second=max(run.decode_tokens_per_second for run in found),
+            prefill_tokens_per_second=max(run.prefill_tokens_per_second for run in found),
         )
         for form, found in runs.items()
     }
@@ -197,6 +197,6 @@ def _decode_and_prefill(chat: Chat, prompt: str, tokens: int) -> Agreement:
         tokens=tokens,
         differing=int((first != second).sum()),
         largest_difference=float((first - second).abs().max()),
-        decode=1 / statistics.median(steps),
-        prefill=read.shape[1] / seconds,
+        decode_tokens_per_second=1 / statistics.median(steps),
+        prefill_tokens_per_second=read.shape[1] / seconds,
     )

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import inspect
+import logging
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+
+from kitchen.dispatch.inputs import first_line
 
 _HUB_SECONDS = 5
 
@@ -18,7 +23,7 @@ class LoadingError(Exception):
     """The model cannot be loaded. The message says what to change."""
 
 
-class HubUnreachableError(Exception):
+class HubUnreachableError(LoadingError):
     """The model is not on this machine, and the hub does not answer."""
 
 
@@ -27,10 +32,24 @@ def import_transformers() -> Any:
         raise LoadingError("this needs transformers: pip install 'transformers>=5'")
     import transformers
 
-    transformers.logging.set_verbosity_error()
     return transformers
 
 
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hold back the advice of transformers, which is about calls that the user did not write."""
+    logger = logging.getLogger("transformers")
+    if "transformers" not in sys.modules and importlib.util.find_spec("transformers"):
+        import_transformers()  # That sets the level.
+    before = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
+
+
+@quietly()
 def load(name: str, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
     """Return a model and its tokenizer, from a folder, the hub's cache, or else the hub.
 
@@ -63,9 +82,8 @@ def _from_pretrained(
         if not os.path.isdir(name) or any(map(_is_of_a_tokenizer, os.listdir(name))):
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
     except Exception as error:  # Each file format and each library below has errors of its own.
-        cause = str(error).strip().partition("\n")[0]
         raise LoadingError(
-            f"{name!r} cannot be loaded as a causal language model: {cause}"
+            f"{name!r} cannot be loaded as a causal language model: {first_line(error)}"
         ) from error
     if missing := sorted(outcome["missing_keys"]):  # transformers would fill them at random.
         raise LoadingError(

@@ -48,7 +48,7 @@ def _load(result: Result) -> Any:
         raise UnavailableError("transformers is not installed")
     try:
         return demo.load(demo.DEFAULT_MODEL).model
-    except (loading.HubUnreachableError, loading.LoadingError) as error:
+    except loading.LoadingError as error:
         result.notes["Kitchen"] = f"the model has random weights, since {error}"
     import transformers
 
@@ -126,7 +126,7 @@ class PatchedRow:
 
         patched = copied(dtype)
         try:
-            patch(patched, deterministic=result.target.level, quantize=self.quantize)
+            patch(patched, deterministic=result.target.deterministic, quantize=self.quantize)
             run = work(patched, dtype)
             with trace() as records:
                 held, ours = gauge.peak_if_possible(run, device)
@@ -134,7 +134,7 @@ class PatchedRow:
             raise UnavailableError(" ".join(str(error).split())) from error
         assert isinstance(ours, Tensor)
         result.kernels = kernels_in(records)
-        result.peak = None if held is None else max(0, held - ours.nbytes)
+        result.peak_bytes = None if held is None else max(0, held - ours.nbytes)
 
         field, has_units = {}, matrix_units.apply_to(dtype, device)
         for peer in self.peers:
@@ -143,7 +143,7 @@ class PatchedRow:
             wanted = {FP32: torch.float32, BF16: torch.bfloat16}.get(peer, dtype)
             model = copied(wanted)
             if peer is BF16:
-                patch(model, deterministic=result.target.level)
+                patch(model, deterministic=result.target.deterministic)
             stock = work(model, wanted)
             if close(
                 stock().float(), ours.float(), _QUANTIZED_AGREEMENT if self.quantize else None

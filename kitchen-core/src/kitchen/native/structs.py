@@ -30,6 +30,8 @@ _TENSOR = f"{2 * RANK}qiQ"
 _ADDRESS_WORD = struct.calcsize(_TENSOR) // 8 - 1
 _ABSENT = (0,) * (2 * RANK + 2)
 _SCALARS = {int: "q", float: "f", bool: "?"}
+#: A struct starts and ends on a multiple of its most aligned member.
+_PADDINGS = {1: "", 4: "0f", 8: "0q"}
 
 
 class Field(NamedTuple):
@@ -43,6 +45,16 @@ class Layout(NamedTuple):
     format: struct.Struct
 
 
+def _alignment(hint: Any) -> int:
+    if hint in _SCALARS:
+        return struct.calcsize(_SCALARS[hint])
+    if typing.get_origin(hint) is typing.Annotated:
+        return struct.calcsize("f")
+    if hint in (View, View | None):
+        return struct.calcsize("q")
+    return max(map(_alignment, typing.get_type_hints(hint, include_extras=True).values()))
+
+
 def _codes(kind: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, hint in typing.get_type_hints(kind, include_extras=True).items():
         if hint in (View, View | None):
@@ -52,8 +64,10 @@ def _codes(kind: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
         elif typing.get_origin(hint) is typing.Annotated:
             yield prefix + name, f"{hint.__metadata__[0]}f"
         else:
+            yield "", _PADDINGS[_alignment(hint)]
             yield from _codes(hint, f"{prefix}{name}.")
-    yield "", "0q"  # Every struct holds a word, so it is padded to one.
+    # The outermost one is passed as words.
+    yield "", _PADDINGS[_alignment(kind)] if prefix else "0q"
 
 
 @functools.cache

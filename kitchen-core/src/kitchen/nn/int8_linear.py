@@ -11,9 +11,9 @@ from torch import Tensor
 from kitchen.dispatch.meta import dtype_name
 from kitchen.nn import int8_format
 from kitchen.nn.linear import Linear
-from kitchen.ops.checks import FLOATS, result_dtype
+from kitchen.ops.checks import FLOATS, check_float_choice, result_dtype
 from kitchen.ops.precision import is_autocasting, lowered
-from kitchen.ops.quant.checks import check_float_choice, check_int8_sum, check_rotation
+from kitchen.ops.quant.checks import check_int8_sum, check_rotation
 from kitchen.ops.quant.convrot import rotated
 from kitchen.ops.quant.int8 import dynamic_quant
 from kitchen.ops.quant.int8_product import int8_linear_op

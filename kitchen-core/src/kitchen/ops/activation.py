@@ -8,22 +8,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kitchen.dispatch.autograd import Backward, Saved
-from kitchen.dispatch.meta import TensorMeta, dtype_name, is_one
+from kitchen.dispatch.autograd import Backward, Gradients, Saved
+from kitchen.dispatch.meta import TensorMeta, is_one
 from kitchen.dispatch.op import Op
 from kitchen.ops.checks import (
-    FLOATS,
     check_alike,
     check_broadcasts,
     check_finite,
     check_float,
+    check_float_choice,
     check_same_dtype,
 )
 from kitchen.ops.precision import widen
 
 _SAMPLES = "kitchen.testing.samples.activation:"
 
-Gradients = dict[str, Tensor | None]
 _Pair = tuple[TensorMeta | None, TensorMeta | None]
 
 
@@ -226,8 +225,7 @@ def _check_broadcast_backward(
     check_float("grad", grad)
     check_broadcasts("shape", shape, "grad", grad.shape)
     check_finite("alpha", alpha)
-    if dtype not in FLOATS:
-        raise TypeError(f"`dtype` is {dtype_name(dtype)}, but must be fp32, fp16, bf16 or fp64")
+    check_float_choice("dtype", dtype)
     return TensorMeta.contiguous(shape, dtype, grad.device)
 
 

@@ -14,10 +14,14 @@ FLOATS = frozenset((torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INDICES = frozenset((torch.int32, torch.int64))
 
 
+def check_float_choice(name: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOATS:
+        raise TypeError(f"`{name}` is {dtype_name(dtype)}, but must be fp32, fp16, bf16 or fp64")
+
+
 def check_float(name: str, meta: TensorMeta) -> None:
-    if meta.dtype not in FLOATS:
-        came = dtype_name(meta.dtype)
-        raise TypeError(f"`{name}` is {came}, but must be fp32, fp16, bf16 or fp64")
+    if meta.dtype not in FLOATS:  # Most calls are spared the second function.
+        check_float_choice(name, meta.dtype)
 
 
 def check_index(name: str, meta: TensorMeta) -> None:
@@ -151,7 +155,5 @@ def result_dtype(out_dtype: torch.dtype | None, default: torch.dtype) -> torch.d
     """Check the argument `out_dtype`, and return the dtype of the result."""
     if out_dtype is None:
         return default
-    if out_dtype not in FLOATS:
-        came = dtype_name(out_dtype)
-        raise TypeError(f"`out_dtype` is {came}, but must be fp32, fp16, bf16 or fp64")
+    check_float_choice("out_dtype", out_dtype)
     return out_dtype

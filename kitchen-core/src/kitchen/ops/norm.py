@@ -11,10 +11,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kitchen.dispatch.autograd import Backward, Saved
+from kitchen.dispatch.autograd import Backward, Gradients, Saved
 from kitchen.dispatch.meta import TensorMeta
 from kitchen.dispatch.op import Op
-from kitchen.ops.activation import Gradients, summed_to
+from kitchen.ops.activation import summed_to
 from kitchen.ops.checks import (
     check_alike,
     check_at_least_zero,

@@ -8,10 +8,10 @@ import math
 import torch
 from torch import Tensor
 
-from kitchen.dispatch.autograd import Backward, Saved
+from kitchen.dispatch.autograd import Backward, Gradients, Saved
 from kitchen.dispatch.meta import TensorMeta, dtype_name
 from kitchen.dispatch.op import Op
-from kitchen.ops.activation import Gradients, summed_to
+from kitchen.ops.activation import summed_to
 from kitchen.ops.checks import (
     FLOATS,
     INDICES,

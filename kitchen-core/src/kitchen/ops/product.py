@@ -10,13 +10,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kitchen.dispatch.autograd import Backward, Saved
-from kitchen.dispatch.meta import TensorMeta, dtype_name, is_one
+from kitchen.dispatch.autograd import Backward, Gradients, Saved
+from kitchen.dispatch.meta import TensorMeta, is_one
 from kitchen.dispatch.op import Op
-from kitchen.ops.activation import Gradients, summed_to
+from kitchen.ops.activation import summed_to
 from kitchen.ops.checks import (
     check_axes,
     check_broadcasts,
+    check_choice,
     check_factor,
     check_float,
     check_rows,
@@ -150,10 +151,9 @@ def _check_gemm(
 
 def _check_det_gemm(a: TensorMeta, b: TensorMeta, out_dtype: torch.dtype | None) -> TensorMeta:
     for name, meta in (("a", a), ("b", b)):
-        if meta.dtype != torch.bfloat16:
-            raise TypeError(f"`{name}` is {dtype_name(meta.dtype)}, but must be bf16")
-    if out_dtype is not None and out_dtype not in (torch.bfloat16, torch.float32):
-        raise TypeError(f"`out_dtype` is {dtype_name(out_dtype)}, but must be bf16 or fp32")
+        check_choice(name, meta.dtype, torch.bfloat16)
+    if out_dtype is not None:
+        check_choice("out_dtype", out_dtype, torch.bfloat16, torch.float32)
     return TensorMeta.contiguous(_product_shape(a, b), out_dtype or a.dtype, a.device)
 
 

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kitchen.dispatch.autograd import Backward, Saved
+from kitchen.dispatch.autograd import Backward, Gradients, Saved
 from kitchen.dispatch.meta import TensorMeta, is_one
 from kitchen.dispatch.op import Op
-from kitchen.ops.activation import Gradients
 from kitchen.ops.checks import (
     check_alike,
     check_at_least_zero,

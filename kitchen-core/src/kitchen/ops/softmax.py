@@ -7,10 +7,9 @@ import math
 import torch
 from torch import Tensor
 
-from kitchen.dispatch.autograd import Backward, Saved
+from kitchen.dispatch.autograd import Backward, Gradients, Saved
 from kitchen.dispatch.meta import TensorMeta
 from kitchen.dispatch.op import Op
-from kitchen.ops.activation import Gradients
 from kitchen.ops.checks import check_alike, check_axes, check_float
 from kitchen.ops.precision import widen
 

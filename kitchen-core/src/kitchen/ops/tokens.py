@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kitchen.dispatch.autograd import Backward, Saved, will_differentiate
+from kitchen.dispatch.autograd import Backward, Gradients, Saved, will_differentiate
 from kitchen.dispatch.meta import TensorMeta, dtype_name
 from kitchen.dispatch.op import Op
-from kitchen.ops.activation import Gradients
 from kitchen.ops.checks import (
     check_above_zero,
     check_axes,

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from kitchen.dispatch import modes, registry
 from kitchen.dispatch.examination import Status
 from kitchen.dispatch.first_use import Ledger, label
-from kitchen.testing.runner import Progress
-from kitchen.testing.scope import listed_names, usable
+from kitchen.dispatch.inputs import present_device
+from kitchen.testing.progress import Progress, silent
+from kitchen.testing.scope import listed_names
 
 
-class FirstUse(NamedTuple):
+@dataclass(frozen=True)
+class FirstUse:
     """What the first-use check made of one kernel."""
 
     kernel: str
@@ -26,12 +29,12 @@ class FirstUse(NamedTuple):
 
 def _present(device: torch.device | str) -> torch.device:
     """Allocate nothing on an accelerator. One that is exclusive would be lost to the child."""
-    with contextlib.suppress(RuntimeError):  # `usable` words the error.
+    with contextlib.suppress(RuntimeError):  # `present_device` words the error.
         found, accelerator = torch.device(device), torch.accelerator.current_accelerator()
         is_accelerator = accelerator is not None and found.type == accelerator.type
         if is_accelerator and (found.index or 0) < torch.accelerator.device_count():
             return found
-    return usable(device)
+    return present_device(device)
 
 
 def check_first_use(
@@ -73,9 +76,8 @@ def check_first_use(
 
     results = []
     total = sum(len(candidates) for _, candidates in work)
-    quiet = contextlib.nullcontext(lambda step: None)
     try:
-        with progress(total) if progress else quiet as advance:
+        with (progress or silent)(total) as advance:
             for ledger, candidates in work:
                 found = ledger.check(candidates, again=True, advance=advance)
                 results += [

@@ -65,6 +65,7 @@ class Report:
         self.kernels: dict[tuple[str, str], KernelSummary] = {}
 
     def add(self, outcome: Outcome) -> None:
+        """:meta private:"""
         self.outcomes.append(outcome)
         for op, reason in outcome.declined.items():
             if summary := self.kernels.get((outcome.kernel, op)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -17,12 +16,10 @@ from kitchen.testing import tf32
 from kitchen.testing.checks import CHECKS, digests, specs
 from kitchen.testing.checks.trial import Finding, Material, StrayWriteError
 from kitchen.testing.memory import Memory
+from kitchen.testing.progress import Progress, silent
 from kitchen.testing.report import KernelSummary, Outcome, Report, Status
 from kitchen.testing.scope import REQUIRED, Scope
 from kitchen.testing.subject import Subject, execute, subjects
-
-#: Takes the number of steps, and gives a context whose value is called with each step's name.
-Progress = Callable[[int], contextlib.AbstractContextManager[Callable[[str], None]]]
 
 
 def check(
@@ -58,8 +55,7 @@ def check(
 
     materials = scope.materials()
     unsafe: set[str] = set()
-    quiet = contextlib.nullcontext(lambda step: None)
-    with tf32.turned_off(scope.device), progress(len(materials)) if progress else quiet as advance:
+    with tf32.turned_off(scope.device), (progress or silent)(len(materials)) as advance:
         while materials:  # An op's data and oracle serve every backend, and are then freed.
             material = materials.pop(0)
             for backend, group in backends.items():
@@ -222,7 +218,8 @@ def record_digests(
     """Store the bits of these portable kernels as those that all must give. Return the files.
 
     It covers each op for which they have a portable kernel, and keeps what is stored for others.
-    Nothing is written unless their values and gradients are right.
+    Nothing is written unless their values and gradients are right, and an unchanged sample keeps
+    the bits that are stored for it.
     """
     scope = Scope([kernel], device, ops)
     found = [s for s in subjects(kernel.partition(".")[0], scope.device) if s.name == kernel]
@@ -246,7 +243,13 @@ def record_digests(
             files[path] = digests.read(path)
         with found[0].chosen():
             cases = digests.cases(material)
-            files[path][name] = {case.name: digests.measure(case, found[0]) for case in cases}
+            measured = {case.name: digests.measure(case, found[0]) for case in cases}
+        if changed := digests.changed(files[path].get(name, {}), measured):
+            raise ValueError(
+                f"{kernel} gives other bits for {name}/{changed[0]} than {path} has, and those are"
+                " a promise. Narrow the run to your own ops, or delete their entries in that file"
+            )
+        files[path][name] = measured
     for path, recorded in files.items():
         digests.write(path, recorded)
     return list(files)

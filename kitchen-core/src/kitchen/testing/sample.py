@@ -75,6 +75,8 @@ class Input:
     order: tuple[int, ...] | None = None
 
     def make(self, label: str, dtype: torch.dtype, sizes: Mapping[str, int]) -> Tensor:
+        """:meta private:"""
+
         def size(of: int | Axis) -> int:
             return sizes.get(of.name, of.size) // of.divisor if isinstance(of, Axis) else of
 
@@ -95,6 +97,7 @@ class Input:
         return flat.to(dtype).reshape(shape)
 
     def layout(self, shape: Sequence[int]) -> Placement:
+        """:meta private:"""
         return strides_for(shape, self.order or range(len(shape))), 0
 
 
@@ -166,7 +169,10 @@ class Sample:
     def values(
         self, dtype: torch.dtype, sizes: Mapping[str, int] | None = None
     ) -> dict[str, Tensor]:
-        """Return the tensors, row-major and on the CPU. `sizes` resizes axes by name."""
+        """Return the tensors, row-major and on the CPU. `sizes` resizes axes by name.
+
+        :meta private:
+        """
         return {
             name: made.make(f"{self.name}/{name}", dtype, sizes or {})
             for name, made in self.inputs.items()
@@ -175,7 +181,10 @@ class Sample:
     def place(
         self, values: Mapping[str, Tensor], memory: Memory, layouts: Sequence[Layout] = ()
     ) -> dict[str, Tensor]:
-        """Lay the tensors out as the sample says, or else with `layouts` in turn."""
+        """Lay the tensors out as the sample says, or else with `layouts` in turn.
+
+        :meta private:
+        """
         tensors = {} if layouts else self._place_packed(values, memory)
         for index, (name, made) in enumerate(self.inputs.items()):
             if name not in tensors:

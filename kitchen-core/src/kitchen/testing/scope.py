@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from kitchen.dispatch import modes, registry
+from kitchen.dispatch.inputs import present_device
 from kitchen.dispatch.op import Op
 from kitchen.testing.checks import CHECKS
 from kitchen.testing.checks.trial import Material
@@ -49,16 +50,11 @@ def _parse(text: str) -> _Filter:
     return _Filter(kernel, op, check if _is_pattern(check) else _check_name(check), case)
 
 
-def usable(device: torch.device | str) -> torch.device:
-    try:
-        return torch.empty(1, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).splitlines()[0]
-        raise ValueError(f"the device {str(device)!r} cannot be used: {cause}") from None
-
-
-def listed_names(names: Iterable[object] | str) -> list[object]:
-    return [names] if isinstance(names, str) or callable(names) else list(names)
+def listed_names(names: object) -> list[Any]:
+    """Read an argument that takes one name, function or op, or several, or None."""
+    if names is None:
+        return []
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
 
 
 class Scope:
@@ -72,7 +68,7 @@ class Scope:
         checks: Iterable[str] | str = (),
         require_samples: bool = False,
     ) -> None:
-        self.device = usable(device)
+        self.device = present_device(device)
         self._filters = [_parse(text) for text in filters] or [_Filter()]
         self._ops = [modes.op_name(op) for op in listed_names(ops)]
         self._checks = [_check_name(str(name)) for name in listed_names(checks)]
@@ -87,8 +83,6 @@ class Scope:
             f != _Filter(f.kernel) for f in self._filters
         )
 
-        if self.device.type == "meta":
-            raise ValueError("the device is 'meta', but the kit needs one that holds data")
         if modes.guarantee():
             raise ValueError(
                 "deterministic mode is on, but the kit needs the reference too: leave"

@@ -9,10 +9,10 @@ import torch
 
 from kitchen.dispatch import registry
 from kitchen.dispatch.call import Call
+from kitchen.dispatch.inputs import InputError, shown
 from kitchen.dispatch.meta import ALIGNMENT, TensorMeta, dtype_name
-from kitchen.dispatch.quoting import shown
 from kitchen.dispatch.signature import Parameter
-from kitchen.tuning.files import InputError, field, whole, within
+from kitchen.tuning.files import field, whole, within
 
 _DTYPES = {dtype_name(v): v for v in vars(torch).values() if isinstance(v, torch.dtype)}
 _NOT_FINITE = ("inf", "-inf", "nan")

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kitchen.dispatch.inputs import InputError
 from kitchen.tuning import identity, winners
-from kitchen.tuning.files import InputError, within
+from kitchen.tuning.files import within
 from kitchen.tuning.winners import Entry, Section
 
 
@@ -22,7 +23,7 @@ class Listed(NamedTuple):
 
     def heading(self) -> str:
         stored = self.section.identity
-        name = stored.get("device name", stored.get("processor", "unknown"))
+        name = stored.get("device_name", stored.get("cpu", "unknown"))
         threads = f", threads: {stored[identity.THREADS]}" if identity.THREADS in stored else ""
         head = f"{stored[identity.DEVICE]} ({name}{threads})."
         if self.ignored:

@@ -11,15 +11,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from kitchen.dispatch.quoting import shown
+from kitchen.dispatch.inputs import InputError, shown
 
 _Value = TypeVar("_Value")
 
 _KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
-
-
-class InputError(ValueError):
-    """An argument or a file cannot be used. The message says what to change."""
 
 
 class UnreadableError(InputError):

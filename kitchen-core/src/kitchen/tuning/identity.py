@@ -11,8 +11,8 @@ import torch
 
 from kitchen._version import __version__
 from kitchen.dispatch import registry
+from kitchen.dispatch.inputs import shown
 from kitchen.dispatch.processor import cpu_capabilities
-from kitchen.dispatch.quoting import shown
 
 Identity = Mapping[str, str]
 
@@ -27,10 +27,10 @@ def of_host() -> dict[str, str]:
     digest = hashlib.sha256(features.encode()).hexdigest()[:8]
     return {
         "system": f"{platform.system()} {platform.machine()}",
-        "processor": str(capabilities.get("cpu_name", "unknown")),
+        "cpu": str(capabilities.get("cpu_name", "unknown")),
         "cores": str(os.cpu_count()),
         "instructions": f"{torch.backends.cpu.get_cpu_capability()}, features {digest}",
-        "kitchen-core": __version__,
+        "kitchen": __version__,
         "torch": str(torch.__version__),
     }
 
@@ -39,7 +39,7 @@ def of_device(device: torch.device) -> dict[str, str]:
     """Return the host's part, the device's model, and the build of each backend that serves it."""
     identity = {**of_host(), DEVICE: device.type}
     if name_of := getattr(getattr(torch, device.type, None), "get_device_name", None):
-        identity["device name"] = name_of(device)
+        identity["device_name"] = name_of(device)
     for plugin in registry.plugins():
         if plugin.backend and plugin.serves(device.type) and plugin.kernels_on(device.type):
             parts = (plugin.version, plugin.description, plugin.backend.fingerprint(device))

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kitchen.dispatch.inputs import InputError
 from kitchen.dispatch.tracing import Record, trace
 from kitchen.integrations import loading
 from kitchen.integrations.patching import patch
-from kitchen.tuning.files import InputError
 
 #: Each length reaches from half to twice itself, so these leave no gap from 4 tokens to 1024.
 TOKENS = (8, 32, 128, 512)
@@ -21,7 +21,7 @@ TOKENS = (8, 32, 128, 512)
 def load(name: str, device: torch.device, dtype: torch.dtype | None) -> Any:
     try:
         model, _ = loading.load(name, dtype)
-    except (loading.LoadingError, loading.HubUnreachableError) as error:
+    except loading.LoadingError as error:
         raise InputError(str(error)) from error
     patch(model.to(device))
     return model
@@ -37,6 +37,7 @@ def shapes(model: Any, batch_sizes: Sequence[int], tokens: Sequence[int]) -> lis
     return list(itertools.product(batch_sizes, lengths))
 
 
+@loading.quietly()
 def record(
     model: Any, batches: Sequence[tuple[int, int]], backward: bool, advance: Callable[[str], None]
 ) -> list[Record]:

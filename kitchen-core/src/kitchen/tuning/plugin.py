@@ -13,10 +13,10 @@ from torch.utils.data import get_worker_info
 from kitchen.dispatch import registry
 from kitchen.dispatch.call import Call
 from kitchen.dispatch.hooks import hookimpl
+from kitchen.dispatch.inputs import InputError
 from kitchen.dispatch.kernel import API_VERSION, Candidate
 from kitchen.dispatch.op import Op
 from kitchen.tuning import identity, winners
-from kitchen.tuning.files import InputError
 from kitchen.tuning.nearness import REACH, Place, place_of
 from kitchen.tuning.winners import Entry, Section
 

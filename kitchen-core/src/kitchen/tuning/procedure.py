@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import platform
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +13,16 @@ import torch
 
 from kitchen.dispatch import disk, modes, registry
 from kitchen.dispatch.call import Call
-from kitchen.dispatch.quoting import shown
+from kitchen.dispatch.inputs import InputError, present_device, shown
 from kitchen.dispatch.tracing import Record
+from kitchen.testing.progress import Progress, silent
 from kitchen.tuning import entrants, identity, traces, winners
-from kitchen.tuning.files import InputError
 from kitchen.tuning.inputs import Pool
 from kitchen.tuning.race import disqualified, faults, race
 from kitchen.tuning.report import Report, Result
 from kitchen.tuning.traces import Counted
 
-Progress = Callable[[int], AbstractContextManager[Callable[[str], None]]]
-
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-
-
-def _silent(steps: int) -> AbstractContextManager[Callable[[str], None]]:
-    return contextlib.nullcontext(lambda label: None)
 
 
 def tune(
@@ -70,7 +62,7 @@ def tune(
         ValueError: If an argument, the source or the tuning file cannot be used.
     """
     _check_mode()
-    chosen = None if device is None else _present(device)
+    chosen = None if device is None else present_device(device)
     names = _op_names(ops)
     sizes = _counts("batch_sizes", batch_sizes), _counts("tokens", tokens)
     if dtype not in (None, *_FLOATS):
@@ -79,7 +71,7 @@ def tune(
     if file is not None:
         winners.check_replaceable(file)
 
-    progress = progress or _silent
+    progress = progress or silent
     with (
         disk.locked("tuning", platform.node(), _say_why_it_waits),
         registry.retuning(),
@@ -118,17 +110,6 @@ def _check_mode() -> None:
             "tuning is for the default mode, but this one is deterministic or names backends:"
             " leave the block, or unset KITCHEN_DETERMINISTIC and KITCHEN_BACKENDS"
         )
-
-
-def _present(wanted: torch.device | str, name: str = "`device` is") -> torch.device:
-    """Return a device as its tensors name it."""
-    try:
-        device = torch.empty(0, device=wanted).device
-    except (RuntimeError, AssertionError, ImportError, TypeError):
-        device = None
-    if device is None or device.type == "meta":
-        raise InputError(f"{name} {shown(str(wanted))}, but tuning needs a device that is here")
-    return device
 
 
 def _op_names(ops: Any) -> set[str] | None:
@@ -187,7 +168,7 @@ def _narrowed(counted: list[Counted], names: set[str] | None) -> list[Counted]:
         called = ", ".join(sorted({call.op.name for call, _ in counted}))
         raise InputError(f"`ops` leaves no call to measure; the source calls {called}")
     for device in {call.device for call, _ in kept}:
-        _present(device, "no other `device` is given, and the trace was recorded on")
+        present_device(device, "no other `device` is given, and the trace was recorded on")
     return kept
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from kitchen.dispatch import plan
+from kitchen.dispatch.inputs import first_line
 from kitchen.dispatch.kernel import DeclinedError
 from kitchen.testing.benchmark.timing import Recorder, Run, interleave, wall_clock
 from kitchen.tuning import agreement
@@ -156,7 +157,7 @@ class _Race:
             self.faulty.append(who)
 
     def report(self, who: str, error: Exception) -> None:
-        text = str(error).strip().partition("\n")[0]
+        text = first_line(error)
         # The CPU's allocator raises a plain RuntimeError.
         words = ("can't allocate memory", "not enough memory")
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(w in text for w in words):

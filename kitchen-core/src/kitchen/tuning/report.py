@@ -57,7 +57,7 @@ class Result:
         }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
     """The results of `kitchen.tune`, with the most work first. Print it.
 
@@ -77,7 +77,10 @@ class Report:
         return tuple(result for result in self.results if result.winner != result.default)
 
     def remarks(self) -> list[str]:
-        """Return the notes of each result, and then those of the run."""
+        """Return the notes of each result, and then those of the run.
+
+        :meta private:
+        """
         remarks = [*(f"{r.call}: {note}" for r in self.results for note in r.notes), *self.notes]
         if (disturbed := sum(r.disturbed for r in self.results)) > len(self.results) / 4:
             remarks.append(
@@ -87,6 +90,7 @@ class Report:
         return remarks
 
     def summary(self) -> str:
+        """:meta private:"""
         measured = [result for result in self.results if result.seconds]
         text = f"Calls measured: {len(measured)}. With a faster kernel: {len(self.changed)}."
         if self.uncontested:
@@ -105,7 +109,7 @@ class Report:
             "notes": list(self.notes),
         }
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         rows = [
             f"{result.call}: {result.winner} is {result.gain:.2f}x as fast as {result.default}"
             for result in self.changed

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 
 from kitchen.dispatch.call import Call
-from kitchen.dispatch.quoting import shown
+from kitchen.dispatch.inputs import InputError, shown
 from kitchen.dispatch.tracing import Record
 from kitchen.tuning import calls as stored_calls
-from kitchen.tuning.files import Format, InputError, field, whole, within
+from kitchen.tuning.files import Format, field, whole, within
 
 FORMAT = Format("kitchen trace", 1, "calls")
 

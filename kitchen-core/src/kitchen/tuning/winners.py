@@ -14,9 +14,9 @@ import torch
 
 from kitchen.dispatch import disk
 from kitchen.dispatch.call import Call
-from kitchen.dispatch.quoting import shown
+from kitchen.dispatch.inputs import InputError, shown
 from kitchen.tuning import calls, files, identity
-from kitchen.tuning.files import InputError, UnreadableError, field, within
+from kitchen.tuning.files import UnreadableError, field, within
 from kitchen.tuning.identity import Identity
 from kitchen.tuning.nearness import place_of
 

@@ -130,7 +130,7 @@ _FAMILIES = {
     ),
     "attention_cached": (_PAGES, ("paged_attention", "decode_attention")),
     "cache": (_MATRICES, ("store_kv_",)),
-    "int8_attention": (_INT8_HEADS, ("int8_attention",)),
+    "attention_int8": (_INT8_HEADS, ("int8_attention",)),
     "int8_product": (_CODES, ("quant_gemm", "int8_linear", "convrot_w4a4_linear")),
 }
 

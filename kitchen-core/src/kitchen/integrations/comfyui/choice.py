@@ -15,7 +15,6 @@ from torch.autograd import forward_ad
 
 from kitchen.dispatch import modes, plan, registry, selection
 from kitchen.dispatch.call import Call
-from kitchen.dispatch.kernel import Candidate
 from kitchen.dispatch.meta import ALIGNMENT, MAX_ALIGNMENT, TensorMeta
 from kitchen.integrations.comfyui.counterparts import Counterpart
 
@@ -34,17 +33,13 @@ class _Description(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-def _is_better(candidate: Candidate) -> bool:
-    return candidate.priority > 0 and candidate.backend not in registry.builtin
-
-
 def device_types(counterpart: Counterpart) -> set[str]:
     """Return the types of device on which an available backend has a better kernel."""
     found = {
         device_type
         for plugin in registry.plugins()
         for candidate in plugin.table().get(counterpart.op, ())
-        if _is_better(candidate)
+        if registry.beats_pytorch(candidate)
         for device_type in candidate.devices or (ANY_DEVICE,)
     }
     # One pass beats several on any device. But an accelerator's eager products run in the vendor's
@@ -134,12 +129,12 @@ def _kernel_refusal(described: _Description) -> str | None:
     if planned is None:
         # A plan may compile or examine its kernel, which is wasted on one that will not run.
         chosen = selection.route(call, *mode).choose(call)
-        if chosen is None or not _is_better(chosen):
+        if chosen is None or not registry.beats_pytorch(chosen):
             return _NO_KERNEL
         try:
             planned = plan.make_plan(call.op, key)
         except selection.NoKernelError as error:  # It dropped out, and the mode allows no other.
             return str(error)
-    if not _is_better(planned.candidate):
+    if not registry.beats_pytorch(planned.candidate):
         return _NO_KERNEL
     return None

@@ -15,10 +15,6 @@ from kitchen.dispatch import modes, registry
 from kitchen.dispatch.modes import state
 from kitchen.dispatch.selection import NoKernelError
 
-#: The dtypes that kernels take. Others would reach the reference, which is slower than stock code.
-KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-_CORE_BACKENDS = ("torch", "reference")
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
 
 
@@ -53,9 +49,9 @@ def _is_served(ops: tuple[str, ...], device: torch.device) -> bool:
     if _process_mode().guarantee or _process_mode().overrides:
         return True
     return any(
-        candidate.kernel.op.name in ops and candidate.priority > 0
+        candidate.kernel.op.name in ops and registry.beats_pytorch(candidate)
         for plugin in registry.plugins()
-        if plugin.name not in _CORE_BACKENDS and plugin.serves(device.type)
+        if plugin.serves(device.type)
         for candidate in plugin.kernels_on(device.type)
     )
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kitchen.dispatch import registry
+from kitchen.dispatch import inputs, registry
 from kitchen.integrations.patching.recogniser import Function, Replacement, UnconfirmedError
 from kitchen.integrations.patching.stand_in import Random, fingerprint, own_tensors
 
@@ -121,7 +121,7 @@ class Probe:
             except Exception as error:
                 if trial.optional:
                     continue
-                raise UnconfirmedError(f"it fails on a probe with {summary(error)}") from error
+                raise FailedProbeError(f"it fails on a probe with {summary(error)}") from error
             if _state(trial) != before:
                 raise UnconfirmedError("it changes its input or its own state")
             self._expected.append((trial, outcome))
@@ -170,9 +170,13 @@ class Probe:
         return 2 * len(self._expected), None
 
 
+class FailedProbeError(UnconfirmedError):
+    """The stock code raised on a trial's inputs."""
+
+
 def summary(error: Exception) -> str:
-    """Return an error in one line."""
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:100]}"
+    """Return an error in one line, short enough for a report's table."""
+    return inputs.summary(error, 100)
 
 
 def check_forward(module: nn.Module) -> None:

@@ -18,8 +18,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_
 
 from kitchen.dispatch.autograd import will_differentiate
 from kitchen.integrations.patching import composed
-from kitchen.integrations.patching.mode import KERNEL_DTYPES
-from kitchen.integrations.patching.recognisers.linear import PLAIN_WEIGHTS
+from kitchen.integrations.patching.tensors import KERNEL_DTYPES, PLAIN_TENSORS, is_plain
 from kitchen.ops.activation import gelu, silu
 from kitchen.ops.product import linear
 
@@ -53,7 +52,7 @@ class Substitution(TorchFunctionMode):
             substitute = _ALONG_ROWS[func]
         if substitute and args and "out" not in kwargs:
             takes_complex = substitute is _multiply and _is_complex(args[0])
-            if takes_complex or _is_plain(args[0]):
+            if takes_complex or is_plain(args[0]):
                 result = substitute(func, *args, **kwargs)
                 if result is not None:
                     return result
@@ -73,12 +72,8 @@ def suspended() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-def _is_plain(x: Any) -> bool:
-    return type(x) in PLAIN_WEIGHTS and x.dtype in KERNEL_DTYPES
-
-
 def _is_complex(x: Any) -> bool:
-    return type(x) in PLAIN_WEIGHTS and x.dtype == torch.complex64
+    return type(x) in PLAIN_TENSORS and x.dtype == torch.complex64
 
 
 def _is_last(x: Tensor, dim: object) -> bool:
@@ -106,7 +101,7 @@ def _square(func: Any, x: Tensor) -> Tensor:
 
 
 def _broadcasting(func: Any, x: Tensor, other: Any = None, **options: Any) -> Any:
-    if options or not _is_plain(other) or not will_differentiate(x, other):
+    if options or not is_plain(other) or not will_differentiate(x, other):
         return None
     if x.dtype != other.dtype and 0 in (x.ndim, other.ndim):  # With axes it would set the dtype.
         return None
@@ -144,7 +139,7 @@ def _index(func: Any, x: Tensor, index: Any) -> Tensor | None:
 
 
 def _linear(func: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    return linear(x, weight, bias) if _is_plain(weight) and weight.ndim == 2 else None
+    return linear(x, weight, bias) if is_plain(weight) and weight.ndim == 2 else None
 
 
 def _softmax(func: Any, x: Tensor, dim: Any = None, dtype: Any = None, **unused: Any) -> Any:

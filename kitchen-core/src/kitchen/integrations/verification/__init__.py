@@ -10,6 +10,7 @@ tokens.py       numbers the tokens of all sequences
 layouts.py      arranges them in calls: padded, packed, in chunks
 subject.py      the copy of the model that runs
 running.py      runs a layout, and keeps what a comparison needs
+passes.py       shares out the parameters among its backward passes
 recorder.py     notes what each module took and gave for each token
 digests.py      stands in for tensors that are too large to keep
 judge.py        the unpatched model in fp32
@@ -22,6 +23,5 @@ report.py       the result and its stored form, with provenance.py; page.py show
 
 from kitchen.integrations.verification.procedure import verify
 from kitchen.integrations.verification.report import Cell, Report
-from kitchen.integrations.verification.settings import InputError
 
-__all__ = ["Cell", "InputError", "Report", "verify"]
+__all__ = ["Cell", "Report", "verify"]

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kitchen.dispatch.inputs import InputError, shown
 from kitchen.dispatch.meta import dtype_name
-from kitchen.dispatch.quoting import shown
-from kitchen.integrations.patching.mode import KERNEL_DTYPES
+from kitchen.integrations.patching.tensors import KERNEL_DTYPES
 from kitchen.integrations.verification import comparison, drift, provenance, records
 from kitchen.integrations.verification.comparison import Comparison
 from kitchen.integrations.verification.records import File, Record
@@ -25,7 +25,7 @@ from kitchen.integrations.verification.report import (
     Gradients,
     Report,
 )
-from kitchen.integrations.verification.settings import Guarantee, InputError
+from kitchen.integrations.verification.settings import Guarantee
 from kitchen.integrations.verification.tokens import Sequence
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in KERNEL_DTYPES}

@@ -8,16 +8,16 @@ import gc
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
 from kitchen.dispatch import modes
+from kitchen.dispatch.inputs import InputError, present_device
 from kitchen.dispatch.meta import dtype_name
 from kitchen.integrations import loading
-from kitchen.integrations.patching.recognisers.linear import PLAIN_WEIGHTS
+from kitchen.integrations.patching.tensors import PLAIN_TENSORS
 from kitchen.integrations.verification import (
     comparison,
     digests,
@@ -37,12 +37,11 @@ from kitchen.integrations.verification.comparison import Comparison
 from kitchen.integrations.verification.records import File, Record
 from kitchen.integrations.verification.report import Cell, Report
 from kitchen.integrations.verification.running import Run
-from kitchen.integrations.verification.settings import Guarantee, InputError, Settings
+from kitchen.integrations.verification.settings import Guarantee, Settings
 from kitchen.integrations.verification.subject import Subject
 from kitchen.integrations.verification.tokens import Sequence, Tokens
 from kitchen.testing import thread_count
-
-Progress = Callable[[int], AbstractContextManager[Callable[[str], None]]]
+from kitchen.testing.progress import Progress, silent
 
 _ANSWER_TOKENS = 16
 # Two are inputs, so that `chunked` and `decode` have a place to cut.
@@ -141,17 +140,17 @@ def verify(
                 " asked for 'portable'"
             )
         level = "portable"
-    device = None if device is None else checked.device(device)
+    device = None if device is None else present_device(device)
     texts = [] if prompts is None else prompting.read(prompts, prompt_key)
 
-    with _plain_torch():
+    with _plain_torch(), loading.quietly():
         name, source, own_tokenizer = _loaded(model, dtype)
         device = device or next(source.parameters()).device
         settings = Settings(device, backends, level or "invariant", bool(stock))
         verification = _Verification(source, dtype, settings, plan)
         encoded = verification.encoded(texts, own_tokenizer if tokenizer is None else tokenizer)
         steps = verification.steps(len(encoded))
-        with progress(steps) if progress else contextlib.nullcontext(lambda label: None) as advance:
+        with (progress or silent)(steps) as advance:
             return verification.run(name, encoded, advance)
 
 
@@ -184,7 +183,7 @@ def _loaded(model: File | nn.Module, dtype: torch.dtype | None) -> tuple[str, nn
     if isinstance(model, str | os.PathLike):
         try:
             source, tokenizer = loading.load(os.fspath(model), dtype)
-        except (loading.LoadingError, loading.HubUnreachableError) as error:
+        except loading.LoadingError as error:
             raise InputError(str(error)) from error
         return os.fspath(model), _usable(source), tokenizer
     source = _usable(model)
@@ -200,7 +199,7 @@ def _usable(model: Any) -> Any:
             f" but is a {type(model).__name__}"
         )
     for name, weight in model.named_parameters():
-        if weight.is_meta or type(weight) not in PLAIN_WEIGHTS:
+        if weight.is_meta or type(weight) not in PLAIN_TENSORS:
             what = "on the meta device" if weight.is_meta else f"a {type(weight).__name__}"
             raise InputError(f"`model` must have plain, loaded weights, but {name} is {what}")
     for name, module in model.named_modules():

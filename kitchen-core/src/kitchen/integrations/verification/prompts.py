@@ -9,11 +9,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from kitchen.dispatch.quoting import shown
+from kitchen.dispatch.inputs import InputError, shown
 from kitchen.integrations import loading
 from kitchen.integrations.verification import records
 from kitchen.integrations.verification.records import File, Record
-from kitchen.integrations.verification.settings import InputError, is_number
+from kitchen.integrations.verification.settings import is_number
 
 _ID_KEYS = ("prompt_token_ids", "prompt_ids", "input_ids")
 _KEYS = (*_ID_KEYS, "prompt", "messages", "question", "problem", "instruction", "text")
@@ -60,7 +60,7 @@ def _prompt(record: Record, key: str | None) -> Any:
     if isinstance(value, Mapping):
         name, value = record.field(_KEYS if key is None else [key])
         if not name:
-            wanted = f"one of {', '.join(_KEYS)}, or name yours with --prompt-key"
+            wanted = f"one of {', '.join(_KEYS)}, or name yours as `prompt_key`"
             raise record.mistake(
                 f"it has the keys {shown(list(record.value))}, but needs a value for"
                 f" {wanted if key is None else repr(key)}"

@@ -5,23 +5,20 @@ from __future__ import annotations
 import datetime
 import hashlib
 import json
-import os
-import platform
 from typing import Any
 
 import torch
 from torch import nn
 
-from kitchen._version import __version__
-from kitchen.dispatch import registry
+from kitchen.dispatch.inputs import InputError
 from kitchen.dispatch.meta import dtype_name
-from kitchen.dispatch.processor import cpu_capabilities
 from kitchen.integrations.verification import digests
 from kitchen.integrations.verification.comparison import digests_of
 from kitchen.integrations.verification.recorder import Recording
 from kitchen.integrations.verification.running import Run
-from kitchen.integrations.verification.settings import InputError, Settings
+from kitchen.integrations.verification.settings import Settings
 from kitchen.integrations.verification.tokens import Tokens
+from kitchen.testing import machine
 
 _CHECKSUM_DIGITS = 16
 
@@ -51,7 +48,7 @@ def describe(
             "backends": list(settings.backends),
             "batch_size": batch_size,
         },
-        "machine": _machine(settings.device),
+        "machine": machine.describe(settings.device, "transformers"),
     }
 
 
@@ -60,30 +57,6 @@ def _config(config: Any) -> dict[str, Any]:
         return json.loads(config.to_json_string())
     except TypeError as error:
         raise InputError(f"the config of `model` must be plain data, but: {error}") from error
-
-
-def _machine(device: torch.device) -> dict[str, Any]:
-    import transformers
-
-    name_of = getattr(torch.get_device_module(device), "get_device_name", None)
-    return {
-        "system": f"{platform.system()} {platform.machine()}",
-        "cpu": cpu_capabilities().get("cpu_name") or platform.processor(),
-        "cores": os.cpu_count(),
-        "threads": torch.get_num_threads(),
-        "device_name": name_of(device) if name_of else None,
-        "versions": {
-            "kitchen": __version__,
-            "torch": str(torch.__version__),
-            "transformers": transformers.__version__,
-            "python": platform.python_version(),
-        },
-        "backends": {
-            info.name: {"version": info.version, "description": info.description}
-            for info in registry.backends()
-            if info.available
-        },
-    }
 
 
 def canonical(tokens: Tokens, run: Run) -> dict[str, Any]:

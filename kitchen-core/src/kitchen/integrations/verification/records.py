@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kitchen.dispatch.quoting import shown
-from kitchen.integrations.verification.settings import InputError, is_number, is_whole
+from kitchen.dispatch.inputs import InputError, shown
+from kitchen.integrations.verification.settings import is_number, is_whole
 
 File = str | os.PathLike[str]
 

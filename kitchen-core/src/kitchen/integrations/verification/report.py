@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-FORMAT = "kitchen-verification"
+FORMAT = "kitchen verification"
 FORMAT_VERSION = 1
 
 
@@ -134,7 +134,10 @@ class Cell:
         return not self.problems
 
     def row(self) -> tuple[str, ...]:
-        """Return its entries under `COLUMNS`."""
+        """Return its entries under `COLUMNS`.
+
+        :meta private:
+        """
         found, figures = self.logprobs, ("", "", "")
         if found is not None:
             figures = (f"{found.largest:.2g}", f"{found.kl:.2g}", f"{found.clipped:.1%}")
@@ -166,18 +169,23 @@ class Report:
         return all(cell.passed for cell in self.cells.values())
 
     def heading(self) -> str:
+        """:meta private:"""
         model, settings = self.provenance["model"], self.provenance["settings"]
         mode = "stock" if settings["stock"] else f"{settings['deterministic']} mode"
         return f"{model['name']}: {settings['dtype']} on {settings['device']}, {mode}"
 
     def verdict(self) -> str:
+        """:meta private:"""
         red = sum(not cell.passed for cell in self.cells.values())
         if red:
             return f"Red: {red} of {len(self.cells)} cells"
         return f"Green: all {len(self.cells)} cells"
 
     def findings(self) -> dict[str, list[str]]:
-        """Return each drift and each problem once, with the cells that have it."""
+        """Return each drift and each problem once, with the cells that have it.
+
+        :meta private:
+        """
         found: dict[str, list[str]] = {}
         for cell in self.cells.values():
             if cell.drift:
@@ -188,7 +196,10 @@ class Report:
         return found
 
     def served(self) -> dict[str, list[str]]:
-        """Return the ops that each kernel served, in any cell."""
+        """Return the ops that each kernel served, in any cell.
+
+        :meta private:
+        """
         ops: dict[str, set[str]] = {}
         for cell in self.cells.values():
             for op, kernels in cell.served.items():

@@ -7,10 +7,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from kitchen.dispatch.quoting import shown
+from kitchen.dispatch.inputs import InputError, shown
 from kitchen.integrations.verification import records
 from kitchen.integrations.verification.records import File, Record
-from kitchen.integrations.verification.settings import InputError, is_number
+from kitchen.integrations.verification.settings import is_number
 from kitchen.integrations.verification.tokens import Sequence
 
 FORMAT_VERSION = 1

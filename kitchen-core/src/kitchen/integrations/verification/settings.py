@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 import torch
 
-from kitchen.integrations.patching.mode import KERNEL_DTYPES
+from kitchen.dispatch.inputs import MOST_THREADS, InputError
+from kitchen.integrations.patching.tensors import KERNEL_DTYPES
 
 Guarantee = Literal["invariant", "portable"]
 
@@ -26,13 +27,8 @@ CELLS = (
     "threads",
     "accuracy",
 )
-_MOST_THREADS = 1024
 #: Each is a process, and they start before it is known whether their number divides the model.
 MOST_RANKS = 64
-
-
-class InputError(ValueError):
-    """An option or a file cannot be used. The message says what came and what is needed."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +72,7 @@ def thread_counts(values: object) -> tuple[int, ...]:
     if values is None:
         present = torch.get_num_threads()
         return (present // 2, present + 1) if present > 1 else (2, 3)
-    if not (wanted := counts("threads", values, _MOST_THREADS)):
+    if not (wanted := counts("threads", values, MOST_THREADS)):
         raise InputError("`threads` is empty, but must hold a count; `cells` can leave them out")
     return wanted
 
@@ -114,15 +110,3 @@ def guarantee(value: Any) -> Guarantee:
     if value not in ("invariant", "portable"):
         raise InputError(f"`deterministic` must be 'invariant' or 'portable', but is {value!r}")
     return value
-
-
-def device(value: Any) -> torch.device:
-    """Return the device with its index, as its tensors give it."""
-    try:
-        found = torch.empty(1, device=value).device
-    except Exception as error:  # Each build of PyTorch has its own error for a device it lacks.
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"`device` is {value!r}, which cannot be used here: {cause}") from error
-    if found.type == "meta":
-        raise InputError("`device` is 'meta', but must be one that computes")
-    return found

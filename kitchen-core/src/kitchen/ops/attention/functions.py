@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kitchen.dispatch.autograd import Backward, Saved, will_differentiate
+from kitchen.dispatch.autograd import Backward, Gradients, Saved, will_differentiate
 from kitchen.dispatch.op import Op
 from kitchen.dispatch.signature import Signature
-from kitchen.ops.activation import Gradients, summed_to
+from kitchen.ops.activation import summed_to
 from kitchen.ops.attention import checks, reference
 from kitchen.ops.precision import is_autocasting, lowered
 

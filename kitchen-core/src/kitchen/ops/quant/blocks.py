@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from kitchen.dispatch.meta import TensorMeta
-from kitchen.ops.checks import check_axes, check_float, check_shape
-from kitchen.ops.quant.checks import check_bias, check_codes, check_float_choice
+from kitchen.ops.checks import check_axes, check_float, check_float_choice, check_shape
+from kitchen.ops.quant.checks import check_bias, check_codes
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from kitchen.dispatch.meta import TensorMeta, dtype_name, is_one
-from kitchen.ops.checks import FLOATS, check_choice, check_float, check_shape
+from kitchen.dispatch.meta import TensorMeta, is_one
+from kitchen.ops.checks import check_choice, check_float, check_shape
 
 #: The longest sum of products of int8 that cannot leave int32: 128 * 128 * K < 2^31.
 LONGEST_INT8_SUM = 2**17 - 1
@@ -13,11 +13,6 @@ LONGEST_INT8_SUM = 2**17 - 1
 
 def check_codes(name: str, meta: TensorMeta, *dtypes: torch.dtype) -> None:
     check_choice(name, meta.dtype, *dtypes)
-
-
-def check_float_choice(name: str, dtype: torch.dtype) -> None:
-    if dtype not in FLOATS:
-        raise TypeError(f"`{name}` is {dtype_name(dtype)}, but must be fp32, fp16, bf16 or fp64")
 
 
 def check_one_scale(name: str, meta: TensorMeta | None) -> None:

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from kitchen.dispatch.meta import TensorMeta
 from kitchen.dispatch.op import Op
-from kitchen.ops.checks import check_axes, check_float
+from kitchen.ops.checks import check_axes, check_float, check_float_choice
 from kitchen.ops.quant.checks import (
     check_codes,
-    check_float_choice,
     check_rotation,
     check_row_scales,
 )

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from kitchen.dispatch.meta import TensorMeta
 from kitchen.dispatch.op import Op
-from kitchen.ops.checks import check_choice, check_float, check_shape
-from kitchen.ops.quant.checks import check_codes, check_float_choice, check_one_scale
+from kitchen.ops.checks import check_choice, check_float, check_float_choice, check_shape
+from kitchen.ops.quant.checks import check_codes, check_one_scale
 
 _SAMPLES = "kitchen.testing.samples.fp8:"
 

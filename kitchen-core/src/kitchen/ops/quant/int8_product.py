@@ -11,13 +11,13 @@ from kitchen.ops.checks import (
     check_at_least_zero,
     check_broadcasts,
     check_float,
+    check_float_choice,
     check_rows,
     check_vector,
 )
 from kitchen.ops.quant.checks import (
     check_bias,
     check_codes,
-    check_float_choice,
     check_int8_sum,
     check_rotation,
     check_row_scales,

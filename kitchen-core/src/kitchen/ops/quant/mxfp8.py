@@ -9,9 +9,9 @@ from torch import Tensor
 
 from kitchen.dispatch.meta import TensorMeta
 from kitchen.dispatch.op import Op
+from kitchen.ops.checks import check_float_choice
 from kitchen.ops.precision import compute_dtype
 from kitchen.ops.quant import blocks
-from kitchen.ops.quant.checks import check_float_choice
 from kitchen.ops.quant.fp8 import saturated
 from kitchen.ops.quant.rounding import divided, largest
 

@@ -5,18 +5,24 @@
 The rows are data, in `kitchen.testing.workloads`. docs/cli.md describes the method.
 """
 
+from kitchen.testing.benchmark.case import Case
 from kitchen.testing.benchmark.catalog import rows, select
 from kitchen.testing.benchmark.memory import MemoryWorkload
-from kitchen.testing.benchmark.peers import Peer, UnavailableError
-from kitchen.testing.benchmark.results import Report, Result
-from kitchen.testing.benchmark.runner import quick, run, steps
+from kitchen.testing.benchmark.peers import COMPILE, EAGER, Peer, UnavailableError
+from kitchen.testing.benchmark.results import Figure, Report, Result
+from kitchen.testing.benchmark.runner import quick, run
 from kitchen.testing.benchmark.settings import QUICK, Settings
-from kitchen.testing.benchmark.targets import Target, at_most, faster
+from kitchen.testing.benchmark.targets import Limit, Target, at_most, faster
 from kitchen.testing.benchmark.tensors import Shape, Tensors
 from kitchen.testing.benchmark.workload import Workload, overhead
 
 __all__ = [
+    "COMPILE",
+    "EAGER",
     "QUICK",
+    "Case",
+    "Figure",
+    "Limit",
     "MemoryWorkload",
     "Peer",
     "Report",
@@ -34,5 +40,4 @@ __all__ = [
     "rows",
     "run",
     "select",
-    "steps",
 ]

@@ -121,12 +121,17 @@ class Case:
         """Return a run through Kitchen that notes what its forward pass saves, for `survey`.
 
         The hooks slow a backward pass by microseconds.
+
+        :meta private:
         """
         with torch.autograd.graph.saved_tensors_hooks(self._note_saved, lambda tensor: tensor):
             return self.bind(self.function)
 
     def stream(self, positions: Sequence[int], total: int) -> None:
-        """Copy some arguments until they have `total` bytes, so that no cache holds them."""
+        """Copy some arguments until they have `total` bytes, so that no cache holds them.
+
+        :meta private:
+        """
         size = sum(self.arguments[position].nbytes for position in positions)
         for _ in range(min(_MOST_TWINS, math.ceil(total / size)) - 1):
             self.twins.append(
@@ -134,7 +139,10 @@ class Case:
             )
 
     def widened(self) -> "Case":
-        """Return the same work on fp32 copies of the tensors."""
+        """Return the same work on fp32 copies of the tensors.
+
+        :meta private:
+        """
 
         def wide(value: Any) -> Any:
             is_float = isinstance(value, Tensor) and value.is_floating_point()
@@ -148,7 +156,10 @@ class Case:
         return case
 
     def in_turn(self, function: Function) -> Run:
-        """Return a forward call that takes the next of the twins."""
+        """Return a forward call that takes the next of the twins.
+
+        :meta private:
+        """
         calls = [functools.partial(function, *twin, **self.options) for twin in self.twins]
         if len(calls) == 1:
             return calls[0]
@@ -168,13 +179,18 @@ class Case:
         )
 
     def fresh_sizes(self, returned: object) -> list[int]:
-        """Return the bytes of each output that a run had to allocate."""
+        """Return the bytes of each output that a run had to allocate.
+
+        :meta private:
+        """
         return _sizes(tensors_in(returned), known=[*self._inputs, *self._grads])
 
     def survey(self, run: Run | None = None) -> None:
         """Run Kitchen once, to learn its results, its kernels and the least traffic they need.
 
         `run` stands for one from `noting_saved`.
+
+        :meta private:
         """
         run = run or self.noting_saved()
         versions = [tensor._version for tensor in self._inputs]
@@ -188,7 +204,10 @@ class Case:
         self._expected = [t.clone() for t in self._inputs] if self.op.writes else returned
 
     def disagreement(self, run: Run, any_dtype: bool = False) -> str | None:
-        """Run a peer once, and say how its results differ from Kitchen's, if they do."""
+        """Run a peer once, and say how its results differ from Kitchen's, if they do.
+
+        :meta private:
+        """
         for tensor, original in zip(self._inputs, self._originals, strict=False):
             if not torch.equal(tensor, original):
                 tensor.copy_(original)

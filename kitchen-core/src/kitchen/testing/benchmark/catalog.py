@@ -12,13 +12,14 @@ from typing import Protocol, TypeVar
 import torch
 
 from kitchen.dispatch import modes, registry
+from kitchen.dispatch.inputs import summary
 from kitchen.dispatch.op import Op, ops
 from kitchen.testing.benchmark import matrix_units, targets
-from kitchen.testing.benchmark.results import summary
 from kitchen.testing.benchmark.sampled import sampled_rows
 from kitchen.testing.benchmark.settings import CPU
 from kitchen.testing.benchmark.startup import ImportTime
 from kitchen.testing.benchmark.workload import Row, Workload
+from kitchen.testing.scope import listed_names
 
 
 class Named(Protocol):
@@ -50,8 +51,9 @@ def _rows_for(op: Op) -> Sequence[Row]:
     return family if op.name in covered else sampled_rows(op)
 
 
-def rows(more: Iterable[Row] = (), device: torch.device = CPU) -> list[Row]:
+def rows(more: Iterable[Row] = (), *, device: torch.device | str = CPU) -> list[Row]:
     """Return the rows of every op and any `more`, in the order of the report."""
+    device = torch.device(device)
     found: dict[str, Row] = {row.name: row for row in more}
     for op in ops:
         try:
@@ -99,6 +101,7 @@ def matching(among: Sequence[NamedT], patterns: Iterable[str]) -> list[NamedT]:
     return [row for row in among if row.name in names]
 
 
-def select(patterns: Iterable[str] = (), *, headline: bool = False) -> list[Row]:
+def select(patterns: Iterable[str] | str = (), *, headline: bool = False) -> list[Row]:
     """Return the rows that match any pattern, or all. `headline` keeps those of a quick run."""
-    return matching([row for row in rows() if row.headline or not headline], list(patterns) or [""])
+    among = [row for row in rows() if row.headline or not headline]
+    return matching(among, listed_names(patterns) or [""])

@@ -172,7 +172,7 @@ def _reasons(left_out: Counter[str]) -> str:
 
 
 def _traits(result: Result) -> tuple[str, str, str]:
-    level, kernels = result.target.level, "+".join(result.kernels)
+    level, kernels = result.target.deterministic, "+".join(result.kernels)
     return result.dtype or "", f"{level} mode" if level else "", kernels and f"served by {kernels}"
 
 

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
 
+from kitchen.dispatch.inputs import summary
 from kitchen.testing.benchmark.case import Case
 from kitchen.testing.benchmark.peers import Entries, Peer, UnavailableError
-from kitchen.testing.benchmark.results import Figure, Result, summary
+from kitchen.testing.benchmark.results import Figure, Result
 from kitchen.testing.benchmark.settings import Settings
 from kitchen.testing.benchmark.timing import Recorder, Run, Stopwatch, interleave
 

@@ -48,6 +48,7 @@ class MemoryWorkload(Workload):
         return max(0, held - sum(case.fresh_sizes(returned)))
 
     def measure(self, dtype: torch.dtype, settings: Settings, result: Result) -> None:
+        """:meta private:"""
         result.unit = "bytes"
         gauge.check_gauge(settings.device)
         make = Tensors(dtype, settings.device)

@@ -4,7 +4,7 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 
@@ -39,6 +39,7 @@ class Peer:
     name: str
     description: str
     entries: Callable[[Case], Entries]
+    _: KW_ONLY
     yardstick: bool = False
     widens: bool = False
     unquantized: bool = False

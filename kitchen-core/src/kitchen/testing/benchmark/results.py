@@ -1,15 +1,15 @@
 """What a run found."""
 
 import statistics
-from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from kitchen.testing.benchmark.peers import Peer
 from kitchen.testing.benchmark.targets import Status, Target
 
-#: The version of a report's JSON. `stored` reads it.
+#: The name and version of a report's JSON. `stored` reads it.
+FORMAT = "kitchen benchmark"
 FORMAT_VERSION = 1
 
 
@@ -24,6 +24,7 @@ class Figure(NamedTuple):
 
     @classmethod
     def of(cls, samples: Sequence[float], spelling: str | None = None) -> "Figure":
+        """:meta private:"""
         if len(samples) == 1:
             return cls(samples[0], samples[0], samples[0], 1, spelling)
         low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
@@ -39,7 +40,7 @@ class Result:
         peers: The figure of each peer that was measured.
         notes: For each contender that has no figure, or lost a spelling, why.
         kernels: What served Kitchen's call, according to `kitchen.trace`.
-        peak: The most bytes that Kitchen's first call held beyond its outputs, if measured.
+        peak_bytes: The most bytes that Kitchen's first call held beyond its outputs, if measured.
         failed: Kitchen raised, or no peer agrees with its results.
     """
 
@@ -53,7 +54,7 @@ class Result:
     notes: dict[str, str] = field(default_factory=dict)
     kernels: tuple[str, ...] = ()
     bytes_moved: int | None = None
-    peak: int | None = None
+    peak_bytes: int | None = None
     failed: bool = False
 
     @property
@@ -70,7 +71,10 @@ class Result:
 
     @property
     def missed_peers(self) -> set[str]:
-        """The peers against which a missed target fell short."""
+        """The peers against which a missed target fell short.
+
+        :meta private:
+        """
         if self.kitchen is None or self.status != "missed":
             return set()
         return {
@@ -80,21 +84,21 @@ class Result:
             if limit.judge(self.kitchen.value, {peer: value}) == "missed"
         }
 
-    def as_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         return {
             "name": self.name,
             "dtype": self.dtype,
             "arguments": self.arguments,
             "kernels": self.kernels,
             "bytes_moved": self.bytes_moved,
-            "peak_bytes": self.peak,
+            "peak_bytes": self.peak_bytes,
             "unit": self.unit,
             "kitchen": self.kitchen and self.kitchen._asdict(),
             "peers": {name: figure._asdict() for name, figure in self.peers.items()},
             "notes": self.notes,
             "target": {
                 "title": self.target.title,
-                "deterministic": self.target.level,
+                "deterministic": self.target.deterministic,
                 "needs": self.target.needs,
                 "limits": [asdict(limit) for limit in self.target.limits],
             },
@@ -111,12 +115,16 @@ class Report:
     peers: Sequence[Peer] = ()
 
     @property
-    def counts(self) -> Counter[Status]:
+    def counts(self) -> dict[Status, int]:
         """How many results have each status."""
-        return Counter(result.status for result in self.results)
+        found = [result.status for result in self.results]
+        return {status: found.count(status) for status in get_args(Status)}
 
     def without(self, peers: Container[str]) -> "Report":
-        """Return the report as if these peers had been left out of the run."""
+        """Return the report as if these peers had been left out of the run.
+
+        :meta private:
+        """
         results = [
             replace(
                 result,
@@ -127,20 +135,15 @@ class Report:
         ]
         return Report(self.machine, results, [p for p in self.peers if p.name not in peers])
 
-    def as_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         return {
+            "format": FORMAT,
             "format_version": FORMAT_VERSION,
             "machine": dict(self.machine),
-            "results": [result.as_json() for result in self.results],
+            "results": [result.to_json() for result in self.results],
             "peers": [
                 {"name": peer.name, "description": peer.description, "yardstick": peer.yardstick}
                 for peer in self.peers
             ],
-            "counts": dict(self.counts),
+            "counts": self.counts,
         }
-
-
-def summary(error: BaseException) -> str:
-    """Return an error as one line, for a note."""
-    lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[0]}"

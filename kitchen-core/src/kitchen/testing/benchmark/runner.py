@@ -1,25 +1,25 @@
 """Runs rows, and gathers their results."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from kitchen.dispatch import modes
+from kitchen.dispatch.inputs import summary
 from kitchen.dispatch.meta import dtype_name
 from kitchen.dispatch.selection import NoKernelError
 from kitchen.testing import tf32, thread_count
 from kitchen.testing.benchmark import catalog, machine, matrix_units, targets
 from kitchen.testing.benchmark.memory import MemoryWorkload
 from kitchen.testing.benchmark.peers import UnavailableError
-from kitchen.testing.benchmark.results import Report, Result, summary
+from kitchen.testing.benchmark.results import Report, Result
 from kitchen.testing.benchmark.settings import QUICK, Settings
 from kitchen.testing.benchmark.workload import Row
+from kitchen.testing.progress import Progress, silent
 
-Advance = Callable[[str], None]
 
-
-def steps(rows: Sequence[Row], settings: Settings) -> list[tuple[Row, torch.dtype]]:
+def _steps(rows: Sequence[Row], settings: Settings) -> list[tuple[Row, torch.dtype]]:
     """Return each row with each dtype that it runs in."""
     pairs = [
         (row, dtype)
@@ -36,7 +36,7 @@ def _measure(row: Row, dtype: torch.dtype, settings: Settings) -> Result:
     result = Result(row.name, dtype_name(dtype) if row.has_dtype else None, target)
     try:
         result.arguments = row.describe(dtype)
-        with modes.deterministic(target.level):
+        with modes.deterministic(target.deterministic):
             row.measure(dtype, settings, result)
     except UnavailableError as error:
         result.notes["Kitchen"] = str(error)
@@ -47,12 +47,15 @@ def _measure(row: Row, dtype: torch.dtype, settings: Settings) -> Result:
     return result
 
 
-def run(rows: Sequence[Row], settings: Settings, advance: Advance = lambda name: None) -> Report:
-    """Measure the rows. `advance` gets the name of each of the `steps` as it starts.
+def run(rows: Sequence[Row], settings: Settings, *, progress: Progress | None = None) -> Report:
+    """Measure the rows.
 
     Unless the peer `compile` is left out, this empties torch.compile's caches in memory.
+
+    Args:
+        progress: Takes the number of steps, and yields a function to call with each one's label.
     """
-    results = []
+    results, steps = [], _steps(rows, settings)
     with contextlib.ExitStack() as stack:
         if settings.backends:
             stack.enter_context(modes.use(*settings.backends))
@@ -63,7 +66,8 @@ def run(rows: Sequence[Row], settings: Settings, advance: Advance = lambda name:
         stack.enter_context(tf32.turned_off(settings.device))
         stack.enter_context(torch.enable_grad())
         described = machine.describe(settings)
-        for row, dtype in steps(rows, settings):
+        advance = stack.enter_context((progress or silent)(len(steps)))
+        for row, dtype in steps:
             advance(row.name)
             results.append(_measure(row, dtype, settings))
     results.sort(key=lambda result: targets.rank(result.target))
@@ -71,6 +75,6 @@ def run(rows: Sequence[Row], settings: Settings, advance: Advance = lambda name:
     return Report(described, results, [p for p in peers.values() if p.name not in settings.without])
 
 
-def quick(advance: Advance = lambda name: None) -> Report:
+def quick(*, progress: Progress | None = None) -> Report:
     """Measure the rows of `select(headline=True)`, briefly and without torch.compile."""
-    return run(catalog.select(headline=True), QUICK, advance)
+    return run(catalog.select(headline=True), QUICK, progress=progress)

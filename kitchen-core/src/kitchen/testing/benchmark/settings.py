@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
+from kitchen.testing.scope import listed_names
+
 CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     """How to run the rows.
 
@@ -30,6 +32,16 @@ class Settings:
     rounds: int = 9
     seconds: float = 0.5
     long_seconds: float = 10
+
+    def __post_init__(self) -> None:
+        # One value may stand for a collection, and a string for a device.
+        values = {
+            "dtypes": tuple(listed_names(self.dtypes)),
+            "device": torch.device(self.device),
+            "backends": tuple(listed_names(self.backends)),
+            "without": frozenset(listed_names(self.without)),
+        }
+        vars(self).update(values)
 
 
 QUICK = Settings(without=frozenset({"compile"}), rounds=5, seconds=0.3, long_seconds=3)

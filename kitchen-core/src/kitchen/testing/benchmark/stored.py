@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kitchen.testing.benchmark.peers import Peer
-from kitchen.testing.benchmark.results import FORMAT_VERSION, Figure, Report, Result
+from kitchen.testing.benchmark.results import FORMAT, FORMAT_VERSION, Figure, Report, Result
 from kitchen.testing.benchmark.targets import Limit, Target
 
 
@@ -48,14 +48,14 @@ _MACHINE = {
     "system": str,
     "cpu": str,
     "cores": _OrNull(int),
-    "matrix_instructions": bool,
-    "load": _OrNull(float),
     "threads": int,
-    "device": str,
     "device_name": _OrNull(str),
-    "guarantee": str,
     "versions": _ByName(_OrNull(str)),
     "backends": _ByName({"version": _OrNull(str), "description": str}),
+    "device": str,
+    "matrix_instructions": bool,
+    "load": _OrNull(float),
+    "guarantee": str,
 }
 _REPORT = {
     "machine": _MACHINE,
@@ -109,9 +109,8 @@ def _result(fields: dict[str, Any]) -> Result:
     target = Target(
         stored["title"],
         tuple(Limit(x["ratio"], tuple(x["peers"]), x["description"]) for x in stored["limits"]),
-        stored["needs"],
-        portable=stored["deterministic"] == "portable",
-        invariant=stored["deterministic"] == "invariant",
+        needs=stored["needs"],
+        deterministic=stored["deterministic"],
     )
     result = Result(
         fields["name"],
@@ -124,7 +123,7 @@ def _result(fields: dict[str, Any]) -> Result:
         notes=fields["notes"],
         kernels=tuple(fields["kernels"]),
         bytes_moved=fields["bytes_moved"],
-        peak=fields["peak_bytes"],
+        peak_bytes=fields["peak_bytes"],
         failed=fields["status"] == "failed",
     )
     for figure in (result.kitchen, *result.peers.values()):
@@ -140,7 +139,9 @@ def read(path: Path) -> Report:
         data = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is not JSON: {error}") from None
-    version = data.get("format_version") if isinstance(data, dict) else None
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise ValueError(f'it is no report of `kitchen bench --json`, whose `format` is "{FORMAT}"')
+    version = data.get("format_version")
     if type(version) is not int or version != FORMAT_VERSION:
         came = json.dumps(version)[:40]
         raise ValueError(f"its `format_version` is {came}, but must be {FORMAT_VERSION}")

@@ -62,14 +62,17 @@ def _section(results: Sequence[Result], peers: Sequence[Peer]) -> Section:
         elif distinct:
             title += joint + distinct.pop()
 
-    has_peak = any(result.peak is not None for result in results)
+    has_peak = any(result.peak_bytes is not None for result in results)
     rows = [
         [
             result.name,
             *(values[index] for values in varying.values()),
             amount(result.kitchen.value, result.unit) if result.kitchen else "n/a",
             *(_cell(result, name, known.get(name)) for name in names),
-            *(["-" if result.peak is None else amount(result.peak, "bytes")] * has_peak),
+            *(
+                ["-" if result.peak_bytes is None else amount(result.peak_bytes, "bytes")]
+                * has_peak
+            ),
             result.status,
         ]
         for index, result in enumerate(results)
@@ -116,7 +119,7 @@ def notes(report: Report) -> list[str]:
         for peer in report.peers
         if peer.name in timed
     ]
-    if any(result.peak is not None for result in report.results):
+    if any(result.peak_bytes is not None for result in report.results):
         lines.append("peak: the most memory that Kitchen's first call held beyond its outputs")
     if report.counts["missed"]:
         lines.append(f"{MISS_MARK} marks a figure that misses its target")

@@ -1,7 +1,7 @@
 """Targets: limits on the ratio of Kitchen's figure to a peer's in the same run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -19,6 +19,7 @@ class Limit:
 
     def judge(self, kitchen: float, figures: Mapping[str, float]) -> Status:
         # A missing peer could only tighten the limit, so a miss stands without it.
+        """:meta private:"""
         if any(kitchen > self.ratio * figures[peer] for peer in self.peers if peer in figures):
             return "missed"
         return "met" if all(peer in figures for peer in self.peers) else "not judged"
@@ -47,8 +48,8 @@ class Target:
         title: The kind of work.
         limits: It must meet all of these, or one if `needs` is "any".
         only: The device type and dtype that it is set for. Elsewhere `NO_SLOWER` holds.
-        portable: Kitchen runs in `deterministic("portable")`.
-        invariant: It runs in `deterministic()`, as on a device that has no portable kernels.
+        deterministic: The guarantee under which Kitchen runs. "portable" becomes "invariant" on a
+            device that is neither a CPU nor a CUDA GPU.
         cpu_only: Other devices report the figures, against no limit.
         cuda: The target that replaces it on CUDA, in every dtype. Targets that differ only in this
             share a table elsewhere.
@@ -58,24 +59,20 @@ class Target:
 
     title: str
     limits: tuple[Limit, ...]
+    _: KW_ONLY
     needs: Literal["all", "any"] = "all"
     only: tuple[str, torch.dtype] | None = None
-    portable: bool = False
-    invariant: bool = False
+    deterministic: Literal["invariant", "portable"] | None = None
     cpu_only: bool = False
     cuda: "Target | None" = field(default=None, compare=False)
     npu: "Target | None" = field(default=None, compare=False)
     after: "Target | None" = field(default=None, compare=False)
 
     @property
-    def level(self) -> Literal["invariant", "portable"] | None:
-        return "portable" if self.portable else "invariant" if self.invariant else None
-
-    @property
     def description(self) -> str:
         joint = ", and " if self.needs == "all" else ", or "
         limits = joint.join(limit.description for limit in self.limits) or "none here"
-        return f"{limits}, in {self.level} mode" if self.level else limits
+        return f"{limits}, in {self.deterministic} mode" if self.deterministic else limits
 
     def on(self, device: torch.device, dtype: torch.dtype) -> "Target":
         """Return the target that holds on this device in this dtype."""
@@ -83,15 +80,17 @@ class Target:
             return self.cuda
         if device.type == "npu" and dtype == torch.bfloat16 and self.npu:
             return self.npu
-        if device.type not in ("cpu", "cuda") and self.portable:
-            elsewhere = replace(self, portable=False, invariant=True)
-            return elsewhere.on(device, dtype)
+        if device.type not in ("cpu", "cuda") and self.deterministic == "portable":
+            return replace(self, deterministic="invariant").on(device, dtype)
         if device.type != "cpu" and self.cpu_only:
             return replace(self, limits=())
         return self if self.only in (None, (device.type, dtype)) else NO_SLOWER
 
     def judge(self, kitchen: float, figures: Mapping[str, float]) -> Status:
-        """Judge Kitchen's figure, given those of the peers that were measured."""
+        """Judge Kitchen's figure, given those of the peers that were measured.
+
+        :meta private:
+        """
         found = {limit.judge(kitchen, figures) for limit in self.limits}
         decisive: Status = "missed" if self.needs == "all" else "met"
         if decisive in found:
@@ -103,16 +102,16 @@ _CPU_BF16 = ("cpu", torch.bfloat16)
 
 _BANDWIDTH = (Limit(1 / 0.85, ("copy",), "85% of the bandwidth of copy"), faster(1, "compile"))
 CUDA_BANDWIDTH = Target("RoPE, norms and activations", _BANDWIDTH)
-CUDA_LOGP = Target("Log-probabilities", _BANDWIDTH, portable=True)
+CUDA_LOGP = Target("Log-probabilities", _BANDWIDTH, deterministic="portable")
 CUDA_PRODUCT = Target(
     "Products of 512 rows or more",
     (Limit(1 / 0.7, ("fp32",), "70% of the speed of fp32 without TF32"),),
-    portable=True,
+    deterministic="portable",
 )
 CUDA_INVARIANT = Target(
     "Products and attention on matrix units",
     (Limit(1 / 0.8, ("stock",), "80% of the speed of stock"),),
-    invariant=True,
+    deterministic="invariant",
 )
 CUDA_LAUNCH = Target("The host's time for a call on a tiny tensor", (at_most(2, "torch.add"),))
 
@@ -150,11 +149,11 @@ IMPORT = Target("Import after torch", (Limit(0.05, ("torch",), "at most 5% of to
 
 
 def _portable(title: str, *limits: Limit) -> Target:
-    return Target(title, limits, portable=True)
+    return Target(title, limits, deterministic="portable")
 
 
 def _set_for_cpu(title: str, *limits: Limit, cuda: Target | None = None) -> Target:
-    return Target(title, limits, portable=True, cpu_only=True, cuda=cuda)
+    return Target(title, limits, deterministic="portable", cpu_only=True, cuda=cuda)
 
 
 PRODUCT = _set_for_cpu(
@@ -173,7 +172,11 @@ ATTENTION = _set_for_cpu("Causal attention", faster(1.2, "fp32"))
 ONE_QUERY = _set_for_cpu("Attention of one query", faster(1.5, "stock", "fp32"))
 OTHER_ATTENTION = _set_for_cpu("Packed and prefix-shared attention", faster(1, "stock", "fp32"))
 LOGP = Target(
-    CUDA_LOGP.title, (faster(2, "compile"),), only=_CPU_BF16, portable=True, cuda=CUDA_LOGP
+    CUDA_LOGP.title,
+    (faster(2, "compile"),),
+    only=_CPU_BF16,
+    deterministic="portable",
+    cuda=CUDA_LOGP,
 )
 LINEAR_LOGP = _set_for_cpu("linear_logp", at_most(1.15, "product"))
 OTHER_TOKENS = _portable("Other ops on tokens and scores", faster(1, "eager", "compile"))

@@ -105,11 +105,17 @@ class Workload:
         return describe(self.arguments(make, self.shape), self._options(make, self.shape))
 
     def shrunk(self, most: Shape) -> Shape:
-        """Return `small`, or else the shape with its last axes cut to the sizes of `most`."""
+        """Return `small`, or else the shape with its last axes cut to the sizes of `most`.
+
+        :meta private:
+        """
         return self.small or tuple(map(min, self.shape, most[-len(self.shape) :]))
 
     def case(self, make: Tensors, shape: Shape) -> Case:
-        """Make the tensors."""
+        """Make the tensors.
+
+        :meta private:
+        """
         return Case(
             self.function,
             make,
@@ -122,7 +128,10 @@ class Workload:
         )
 
     def timed(self, case: Case) -> tuple[Run, int]:
-        """Return Kitchen's run, and how many calls it makes."""
+        """Return Kitchen's run, and how many calls it makes.
+
+        :meta private:
+        """
         return case.run, 1
 
     def _stopwatch(self, device: torch.device) -> Stopwatch:
@@ -131,6 +140,7 @@ class Workload:
         return clocks.host_clock(device) if self.host_time else clocks.event_clock(device)
 
     def measure(self, dtype: torch.dtype, settings: Settings, result: Result) -> None:
+        """:meta private:"""
         long = self.long and settings.device.type == "cpu"
         if long:  # What a process does only once must not count, such as imports.
             small = self.shrunk((_WARM_UP_SIZE,) * len(self.shape))
@@ -157,7 +167,7 @@ class Workload:
         def gauged() -> object:
             held, returned = gauge.peak_if_possible(run, case.make.device)
             if held is not None:
-                result.peak = max(0, held - sum(case.fresh_sizes(returned)))
+                result.peak_bytes = max(0, held - sum(case.fresh_sizes(returned)))
             return returned
 
         case.survey(gauged if self.with_peak else run)

@@ -114,6 +114,16 @@ def measure(case: Case, subject: Subject) -> dict[str, str]:
     return {_CALL: _call_digest(case)} | {name: _digest([t]) for name, t in tensors.items()}
 
 
+def changed(stored: dict[str, dict[str, str]], measured: dict[str, dict[str, str]]) -> list[str]:
+    """Return the cases of an op whose call is the stored one, but whose bits are not."""
+    return [
+        case
+        for case, found in measured.items()
+        if (old := stored.get(case, {})).get(_CALL) == found[_CALL]
+        and any(old.get(name, digest) != digest for name, digest in found.items())
+    ]
+
+
 def _portable(case: Case, subject: Subject, stored: dict[str, str] | None) -> Finding:
     case = narrowed(case, subject, Guarantee.PORTABLE)
     run = subject.run(case)

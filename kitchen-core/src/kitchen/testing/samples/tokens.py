@@ -22,6 +22,7 @@ from kitchen.testing.samples.product import (
     projection_faults,
     rows_of,
 )
+from kitchen.testing.samples.refusals import refuser
 from kitchen.testing.suite import Samples
 
 LOGP_ULPS = 4
@@ -226,9 +227,7 @@ _ENDS = _indices(0, 1002, 1000, dtype=torch.int32)
 _ZERO_IGNORED = {"targets": _targets(_ROWS, 40, holes=(2, 0)), "ignore_index": 0}
 
 
-def _refused_logp(name: str, error: type[Exception], message: str, **changes: Any) -> Invalid:
-    valid = {"logits": Input((2, 5)), "targets": _indices(0, 4)}
-    return Invalid(name, kitchen.logp, {**valid, **changes}, error, message)
+_refused_logp = refuser(kitchen.logp, logits=Input((2, 5)), targets=_indices(0, 4))
 
 
 logp = Samples(

@@ -17,7 +17,10 @@ from kitchen.testing.workloads.cache import pages
 from kitchen.testing.workloads.models import HEAD_SIZE, KEY_HEADS, QUERY_HEADS
 
 CACHED = Target(
-    "Attention over a cache", (at_most(1.1, "dense"),), portable=True, after=targets.OTHER_ATTENTION
+    "Attention over a cache",
+    (at_most(1.1, "dense"),),
+    deterministic="portable",
+    after=targets.OTHER_ATTENTION,
 )
 
 

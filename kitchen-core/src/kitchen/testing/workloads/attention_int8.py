@@ -10,7 +10,7 @@ from kitchen.testing.benchmark import Peer, Shape, Target, Tensors, Workload, fa
 from kitchen.testing.benchmark.peers import FP32
 
 INT8_ATTENTION = Target(
-    "int8 attention", (faster(1, "float"),), portable=True, after=targets.OTHER_ATTENTION
+    "int8 attention", (faster(1, "float"),), deterministic="portable", after=targets.OTHER_ATTENTION
 )
 FLOAT = Peer(
     "float",

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from torch import nn
 
 from kitchen.integrations.patching import forward
-from kitchen.integrations.patching.mode import KERNEL_DTYPES
 from kitchen.integrations.patching.probe import summary
 from kitchen.integrations.patching.quantizing.readers import reads_weight
 from kitchen.integrations.patching.recogniser import Site, UnconfirmedError
 from kitchen.integrations.patching.recognisers import linear
 from kitchen.integrations.patching.report import some
+from kitchen.integrations.patching.tensors import KERNEL_DTYPES, PLAIN_TENSORS, describe_weight
 from kitchen.integrations.patching.verdicts import remembering
 from kitchen.nn import Int8Linear, Linear
 from kitchen.ops.quant.checks import LONGEST_INT8_SUM
@@ -108,8 +108,8 @@ def _obstacles(model: nn.Module, layer: Layer, exclude: tuple[str, ...]) -> Iter
     others = {*module._parameters, *module._buffers, *module._modules} - {"weight", "bias"}
     if weight is None or others:
         yield "it holds more than the parameters `weight` and `bias`"
-    elif type(weight) not in linear.PLAIN_WEIGHTS or weight.dtype not in KERNEL_DTYPES:
-        yield linear.describe_weight(weight)
+    elif type(weight) not in PLAIN_TENSORS or weight.dtype not in KERNEL_DTYPES:
+        yield describe_weight(weight)
     elif weight.shape[0 if layer.transposed else 1] > LONGEST_INT8_SUM:
         yield f"it has more than {LONGEST_INT8_SUM} inputs"
     for name in layer.names:

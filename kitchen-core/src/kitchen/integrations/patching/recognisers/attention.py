@@ -16,17 +16,12 @@ from torch.nn import functional
 
 from kitchen.dispatch.modes import state
 from kitchen.integrations.patching import composed
-from kitchen.integrations.patching.mode import (
-    KERNEL_DTYPES,
-    is_deterministic,
-    is_served,
-    refuse_if_deterministic,
-)
+from kitchen.integrations.patching.mode import is_deterministic, is_served, refuse_if_deterministic
 from kitchen.integrations.patching.overlay import globals_read, names_used, overlaid
 from kitchen.integrations.patching.probe import Probe, Trial
 from kitchen.integrations.patching.recogniser import Function, Replacement, Site, UnconfirmedError
-from kitchen.integrations.patching.recognisers.linear import PLAIN_WEIGHTS
 from kitchen.integrations.patching.stand_in import Random, own_tensors, stand_in
+from kitchen.integrations.patching.tensors import KERNEL_DTYPES, PLAIN_TENSORS
 from kitchen.integrations.patching.verdicts import remembered
 from kitchen.integrations.patching.visibility import Visibility, annotation
 from kitchen.ops.attention.functions import attention, attention_op, attention_varlen
@@ -172,7 +167,7 @@ def _obstacle(
             if name == _SINKS_OPTION and options[name] is sinks:
                 continue
             return f"its attention takes `{name}`, which Kitchen's does not"
-    if sinks is not None and (type(sinks) not in PLAIN_WEIGHTS or len(sinks) != query.shape[1]):
+    if sinks is not None and (type(sinks) not in PLAIN_TENSORS or len(sinks) != query.shape[1]):
         return "its sinks are sharded"
     if query.dtype not in KERNEL_DTYPES or query.ndim != 4:
         return f"its queries are {query.dtype} with {query.ndim} axes"

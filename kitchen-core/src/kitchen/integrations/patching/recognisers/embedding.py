@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from kitchen.integrations.patching.mode import KERNEL_DTYPES, refuse_if_deterministic
+from kitchen.integrations.patching.mode import refuse_if_deterministic
 from kitchen.integrations.patching.overlay import names_used
 from kitchen.integrations.patching.recogniser import Function, Replacement, Site, UnconfirmedError
-from kitchen.integrations.patching.recognisers.linear import (
-    PLAIN_WEIGHTS,
+from kitchen.integrations.patching.tensors import (
+    KERNEL_DTYPES,
+    PLAIN_TENSORS,
     describe_weight,
     is_sharded,
 )
@@ -67,7 +68,7 @@ def _has_options(options: dict[str, Any]) -> bool:
 
 
 def _obstacle(module: nn.Embedding, weight: Tensor) -> str | None:
-    is_ours = type(weight) in PLAIN_WEIGHTS or is_sharded(module)
+    is_ours = type(weight) in PLAIN_TENSORS or is_sharded(module)
     if not is_ours or weight.dtype not in KERNEL_DTYPES:
         return describe_weight(weight)
     if module.max_norm is not None or module.scale_grad_by_freq or module.sparse:

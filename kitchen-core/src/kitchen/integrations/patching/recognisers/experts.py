@@ -20,15 +20,14 @@ from torch.nn import functional
 from kitchen.dispatch.autograd import will_differentiate
 from kitchen.integrations.patching import composed
 from kitchen.integrations.patching.mode import (
-    KERNEL_DTYPES,
     is_deterministic,
     is_recording,
     refuse_if_deterministic,
 )
 from kitchen.integrations.patching.recogniser import Function, Replacement, Site, UnconfirmedError
-from kitchen.integrations.patching.recognisers.linear import PLAIN_WEIGHTS, describe_weight
 from kitchen.integrations.patching.stand_in import Random, own_tensors, stand_in
 from kitchen.integrations.patching.substitution import Substitution, suspended
+from kitchen.integrations.patching.tensors import KERNEL_DTYPES, PLAIN_TENSORS, describe_weight
 from kitchen.integrations.patching.verdicts import remembered
 from kitchen.ops.precision import is_autocasting, widen
 from kitchen.ops.product import linear
@@ -95,9 +94,9 @@ def _obstacle(module: Any, x: Tensor, chosen: Tensor) -> str | None:
     if getattr(module, "_is_expert_parallel", False):
         return "its experts are spread over ranks"
     for weight in (getattr(module, _first(module)), module.down_proj):
-        if type(weight) not in PLAIN_WEIGHTS or weight.dtype not in KERNEL_DTYPES:
+        if type(weight) not in PLAIN_TENSORS or weight.dtype not in KERNEL_DTYPES:
             return describe_weight(weight)
-    if type(x) not in PLAIN_WEIGHTS or x.ndim != 2 or chosen.ndim != 2:
+    if type(x) not in PLAIN_TENSORS or x.ndim != 2 or chosen.ndim != 2:
         return f"its input is a {type(x).__name__} of {x.ndim} axes, and not a row for each token"
     return None
 
@@ -163,7 +162,7 @@ def recognise(site: Site) -> Experts | None:
         weight = own_tensors(module).get(name)
         if weight is None or weight.ndim != 3:
             raise UnconfirmedError(f"it has no 3-D `{name}`")
-        if type(weight) not in PLAIN_WEIGHTS or not weight.is_floating_point():
+        if type(weight) not in PLAIN_TENSORS or not weight.is_floating_point():
             raise UnconfirmedError(describe_weight(weight))
     return _confirm(module)
 

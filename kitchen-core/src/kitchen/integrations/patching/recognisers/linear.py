@@ -8,23 +8,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
 
-from kitchen.integrations.patching.mode import (
-    KERNEL_DTYPES,
-    is_deterministic,
-    refuse_if_deterministic,
-)
+from kitchen.integrations.patching.mode import is_deterministic, refuse_if_deterministic
 from kitchen.integrations.patching.overlay import names_used
-from kitchen.integrations.patching.probe import Probe, Trial, check_forward, value_trials
+from kitchen.integrations.patching.probe import (
+    FailedProbeError,
+    Probe,
+    Trial,
+    check_forward,
+    value_trials,
+)
 from kitchen.integrations.patching.recogniser import Function, Replacement, Site, UnconfirmedError
 from kitchen.integrations.patching.stand_in import Random, own_tensors, stand_in
+from kitchen.integrations.patching.tensors import (
+    KERNEL_DTYPES,
+    PLAIN_TENSORS,
+    describe_weight,
+    is_sharded,
+)
 from kitchen.integrations.patching.verdicts import remembered
 from kitchen.ops.precision import is_autocasting, lowered
 from kitchen.ops.product import PARTS, linear_op
-
-#: Any other class of weight, quantized or sharded, has its own idea of a product or a look-up.
-PLAIN_WEIGHTS = (nn.Parameter, Tensor, FakeTensor)
 
 _PROBE_SIZES = (24, 16)
 
@@ -57,7 +61,7 @@ class Linear(Replacement):
                 weight, bias = parameters["weight"], parameters["bias"]
             else:
                 weight, bias = module.weight, getattr(module, "bias", None)
-            is_ours = type(weight) in PLAIN_WEIGHTS or is_sharded(module)
+            is_ours = type(weight) in PLAIN_TENSORS or is_sharded(module)
             if not is_ours or weight.dtype not in KERNEL_DTYPES:
                 refuse_if_deterministic(module, describe_weight(weight))
                 return stock(module, x)
@@ -74,20 +78,6 @@ class Linear(Replacement):
         return forward
 
 
-def is_sharded(module: nn.Module) -> bool:
-    """Has a style of `kitchen.distributed` made its weight a DTensor?"""
-    return "_kitchen_sharded" in vars(module)
-
-
-def describe_weight(weight: Tensor) -> str:
-    if hasattr(weight, "device_mesh"):
-        return (
-            "its weight is a DTensor, which PyTorch sums over in its own order. Patch first, and"
-            " then shard with FSDP2 or the styles of kitchen.distributed"
-        )
-    return f"its weight is a {type(weight).__name__} of {weight.dtype}"
-
-
 def recognise(site: Site) -> Linear | None:
     module = site.module
     if type(module).forward is nn.Linear.forward:
@@ -97,7 +87,7 @@ def recognise(site: Site) -> Linear | None:
     else:
         return None
     weight = module._parameters.get("weight")
-    if weight is not None and type(weight) not in PLAIN_WEIGHTS and not is_sharded(module):
+    if weight is not None and type(weight) not in PLAIN_TENSORS and not is_sharded(module):
         raise UnconfirmedError(describe_weight(weight))
     return replace(linear, head=is_head(site))
 
@@ -134,8 +124,8 @@ def _confirm(module: nn.Module) -> Linear:
     rows, columns = own_tensors(template)["weight"].shape
     try:
         probe = Probe(type(module).forward, _trials(template, columns))
-    except UnconfirmedError as error:
-        if rows == columns or "fails on a probe" not in str(error):
+    except FailedProbeError:
+        if rows == columns:
             raise
         probe = Probe(type(module).forward, _trials(template, rows))
     return probe.choose(map(Linear, (False, True)), "linear")

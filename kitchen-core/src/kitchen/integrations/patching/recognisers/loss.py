@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from kitchen.dispatch.modes import deterministic, state
-from kitchen.integrations.patching.mode import KERNEL_DTYPES, is_served
+from kitchen.integrations.patching.mode import is_served
 from kitchen.integrations.patching.overlay import names_used
 from kitchen.integrations.patching.recogniser import Attribute, Replacement, Site, UnconfirmedError
+from kitchen.integrations.patching.tensors import KERNEL_DTYPES
 from kitchen.ops.product import PARTS, linear_op
 from kitchen.ops.tokens import logp
 

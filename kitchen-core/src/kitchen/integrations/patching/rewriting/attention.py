@@ -17,10 +17,9 @@ from torch.overrides import _get_current_function_mode_stack
 from kitchen.dispatch.modes import state
 from kitchen.integrations.patching.mode import is_served
 from kitchen.integrations.patching.recogniser import Function, UnconfirmedError
-from kitchen.integrations.patching.recognisers.linear import PLAIN_WEIGHTS
-from kitchen.integrations.patching.rewriting.deferred import is_plain
 from kitchen.integrations.patching.rewriting.source import Source
 from kitchen.integrations.patching.rewriting.syntax import last_name
+from kitchen.integrations.patching.tensors import PLAIN_TENSORS, is_plain
 from kitchen.integrations.patching.verdicts import remembered
 from kitchen.ops.attention.functions import attention
 from kitchen.ops.precision import is_autocasting, lowered
@@ -77,7 +76,7 @@ def _attend(
 ) -> Tensor:
     is_usual = dropout_p == 0 and options.keys() <= {"scale", "enable_gqa"}
     # A subclass, such as that of `causal_lower_right`, may not hold the values that it stands for.
-    is_usual = is_usual and (attn_mask is None or type(attn_mask) in PLAIN_WEIGHTS)
+    is_usual = is_usual and (attn_mask is None or type(attn_mask) in PLAIN_TENSORS)
     if is_usual and not isinstance(options.get("scale"), Tensor) and not _is_intercepted():
         if is_autocasting():
             query, key, value, attn_mask = lowered(query, key, value, attn_mask)

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kitchen.integrations.patching.mode import KERNEL_DTYPES
 from kitchen.integrations.patching.recognisers import norm
-from kitchen.integrations.patching.recognisers.linear import PLAIN_WEIGHTS
+from kitchen.integrations.patching.tensors import KERNEL_DTYPES, is_plain
 
 
 class Deferred(NamedTuple):
@@ -31,13 +30,6 @@ class Joined(NamedTuple):
 
     parts: tuple[Deferred, ...]
     axis: int
-
-
-def is_plain(value: object) -> bool:
-    """Is this an ordinary tensor, of a dtype that kernels take?"""
-    return (
-        isinstance(value, Tensor) and type(value) in PLAIN_WEIGHTS and value.dtype in KERNEL_DTYPES
-    )
 
 
 def defer(module: Any, x: Any, widened: bool) -> Any:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from kitchen.dispatch.modes import state
-from kitchen.integrations.patching.mode import KERNEL_DTYPES, is_deterministic, is_served
-from kitchen.integrations.patching.rewriting.deferred import Deferred, is_plain, settle
+from kitchen.integrations.patching.mode import is_deterministic, is_served
+from kitchen.integrations.patching.rewriting.deferred import Deferred, settle
+from kitchen.integrations.patching.tensors import KERNEL_DTYPES, is_plain
 from kitchen.ops.norm import adaln_op, rms_adaln_op
 
 

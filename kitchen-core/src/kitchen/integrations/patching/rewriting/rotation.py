@@ -18,20 +18,15 @@ import torch
 from torch import Tensor
 
 from kitchen.dispatch.modes import state
-from kitchen.integrations.patching.mode import KERNEL_DTYPES, is_served
+from kitchen.integrations.patching.mode import is_served
 from kitchen.integrations.patching.probe import FLOATS, Probe, Trial, check_no_size_branches
 from kitchen.integrations.patching.recogniser import Function, Replacement, UnconfirmedError
-from kitchen.integrations.patching.rewriting.deferred import (
-    Deferred,
-    Joined,
-    describe,
-    is_plain,
-    settle,
-)
+from kitchen.integrations.patching.rewriting.deferred import Deferred, Joined, describe, settle
 from kitchen.integrations.patching.rewriting.reach import Reach
 from kitchen.integrations.patching.rewriting.source import Source
 from kitchen.integrations.patching.rewriting.syntax import branches_on_size
 from kitchen.integrations.patching.stand_in import Random
+from kitchen.integrations.patching.tensors import KERNEL_DTYPES, is_plain
 from kitchen.integrations.patching.verdicts import remembered
 from kitchen.ops.rope import rms_rope_op, rope_op
 
