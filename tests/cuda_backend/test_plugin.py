@@ -85,7 +85,7 @@ def test_every_op_but_the_quantized_products_has_a_portable_kernel_marked_untest
     [
         (None, None, False, "install a CUDA or ROCm build"),
         ("13.0", None, False, "finds no GPU"),
-        ("12.8", None, True, "pip install 'cuda-bindings==12.*'"),
+        ("12.8", None, True, '-m pip install "cuda-bindings==12.*"'),
         ("13.1", None, True, None),
         (None, "6.3", True, None),
     ],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 
 import torch
@@ -24,7 +25,9 @@ def _check_nvrtc(cuda: str) -> str | None:
     from kitchen_cuda.runtime import nvrtc
 
     major = cuda.partition(".")[0]
-    advice = f"torch has CUDA {cuda}, so run `pip install 'cuda-bindings=={major}.*'`"
+    # Double quotes hold in cmd.exe too, and ComfyUI's own Python is not on the path.
+    install = f'{sys.executable} -m pip install "cuda-bindings=={major}.*"'
+    advice = f"torch has CUDA {cuda}, so run `{install}`"
     try:
         found = nvrtc.version()
     except (ImportError, OSError, RuntimeError) as error:

@@ -6,7 +6,9 @@ import argparse
 import collections
 import dataclasses
 import functools
+import os
 import shlex
+import subprocess
 from typing import TYPE_CHECKING
 
 from rich.table import Column
@@ -154,7 +156,8 @@ def _print_failures(report: Report) -> None:
             out.print(f"    and {len(failures) - _SHOWN_PER_CHECK} more cases of this check")
     if report.failures:
         device = [] if report.device == "cpu" else ["--device", report.device]
-        command = shlex.join(["kitchen", "check", report.failures[0].id, *device])
+        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+        command = join(["kitchen", "check", report.failures[0].id, *device])
         out.print(f"\nTo run one again: {command}", soft_wrap=True)
     counts = ", ".join(f"{count} {status}" for status, count in report.counts.items())
     out.print(Text(f"{counts} on {report.device}", style="green" if report.passed else "bold red"))

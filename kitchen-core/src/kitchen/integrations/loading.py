@@ -29,7 +29,7 @@ class HubUnreachableError(LoadingError):
 
 def import_transformers() -> Any:
     if importlib.util.find_spec("transformers") is None:
-        raise LoadingError("this needs transformers: pip install 'transformers>=5'")
+        raise LoadingError('this needs transformers: pip install "transformers>=5"')
     import transformers
 
     return transformers

@@ -18,8 +18,8 @@ class Limit:
     description: str
 
     def judge(self, kitchen: float, figures: Mapping[str, float]) -> Status:
-        # A missing peer could only tighten the limit, so a miss stands without it.
         """:meta private:"""
+        # A missing peer could only tighten the limit, so a miss stands without it.
         if any(kitchen > self.ratio * figures[peer] for peer in self.peers if peer in figures):
             return "missed"
         return "met" if all(peer in figures for peer in self.peers) else "not judged"
