@@ -143,7 +143,7 @@ def test_other_mistakes(tmp_path, capsys):
 def test_without_transformers_it_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert main(QUICK) == 2
-    assert 'pip install "transformers>=5"' in capsys.readouterr().err
+    assert 'pip install "transformers>=5.27.1"' in capsys.readouterr().err
 
 
 def test_loading_leaves_the_logging_of_transformers_as_it_was(tmp_path, caplog):

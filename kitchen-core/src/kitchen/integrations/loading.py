@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from kitchen.dispatch.inputs import first_line
+from kitchen.integrations import versions
 
 _HUB_SECONDS = 5
 
@@ -29,9 +30,11 @@ class HubUnreachableError(LoadingError):
 
 def import_transformers() -> Any:
     if importlib.util.find_spec("transformers") is None:
-        raise LoadingError('this needs transformers: pip install "transformers>=5"')
+        raise LoadingError(f"this needs transformers: {versions.INSTALL_TRANSFORMERS}")
     import transformers
 
+    if problem := versions.outdated_transformers():
+        raise LoadingError(problem)
     return transformers
 
 
@@ -40,7 +43,7 @@ def quietly() -> Iterator[None]:
     """Hold back the advice of transformers, which is about calls that the user did not write."""
     logger = logging.getLogger("transformers")
     if "transformers" not in sys.modules and importlib.util.find_spec("transformers"):
-        import_transformers()  # That sets the level.
+        importlib.import_module("transformers")  # That sets the level.
     before = logger.level
     logger.setLevel(logging.ERROR)
     try:
@@ -124,7 +127,7 @@ def encode(tokenizer: Any, prompt: str | Sequence[Mapping[str, Any]]) -> list[in
 
 
 def cache_argument(model: nn.Module) -> str:
-    """Return the name under which a model takes its cache, which changed within transformers 5."""
+    """Return the name under which a model takes its cache."""
     inner = next((m for m in model.modules() if hasattr(type(m), "main_input_name")), model)
     names = inspect.signature(type(inner).forward).parameters
     return "cache" if "cache" in names else "past_key_values"

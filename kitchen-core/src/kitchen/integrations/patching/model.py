@@ -25,6 +25,7 @@ from kitchen.integrations.patching.recognisers import RECOGNISERS, processor
 from kitchen.integrations.patching.report import Entry, Report
 from kitchen.integrations.patching.stand_in import own_tensors
 from kitchen.integrations.patching.verdicts import remembering
+from kitchen.integrations.versions import outdated_transformers
 from kitchen.nn import Int8Linear
 
 _UNKNOWN = "no replacement for this kind of module"
@@ -66,8 +67,10 @@ def patch(
     Raises:
         NoKernelError: If a mode is asked for, and a part of the model would not keep to it. The
             message names each such part, and the model is unchanged.
+        RuntimeError: If the model is from a release of transformers that is too old.
     """
     _check_model(model)
+    _check_transformers(model)
     level = _level(deterministic)
     excluded = choice.patterns(exclude)
     _check_quantization(quantize, excluded, convrot)
@@ -111,6 +114,13 @@ def _remove(model: nn.Module) -> None:
 def _check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be a torch.nn.Module, but is {type(model).__name__}")
+
+
+def _check_transformers(model: nn.Module) -> None:
+    kinds = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
+    uses_it = any(kind.__module__.startswith("transformers.") for kind in kinds)
+    if uses_it and (problem := outdated_transformers()):
+        raise RuntimeError(problem)
 
 
 def _level(deterministic: Level) -> Level:
