@@ -83,6 +83,11 @@ def test_the_balancing_loss_is_right_by_default_and_refused_in_deterministic_mod
         model(ids, labels=ids, output_router_logits=True)
 
 
+def test_a_balancing_loss_in_the_config_is_refused_by_name():
+    with pytest.raises(kitchen.NoKernelError, match="set `output_router_logits` to False"):
+        kitchen.patch(small("mixtral", output_router_logits=True), deterministic=True)
+
+
 def test_experts_may_have_a_narrower_dtype_than_the_model(ids):
     model = small("mixtral")
     for layer in model.model.layers:

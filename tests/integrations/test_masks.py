@@ -221,3 +221,29 @@ def test_a_cache_that_drops_keys_which_the_mask_shows_is_refused(pair, ids):
     patched(ids[:, :5], cache=cache)
     with pytest.raises(kitchen.NoKernelError, match="drops keys which the model's mask shows"):
         patched(ids[:, 5:], cache=cache)
+
+
+def test_attention_that_ignores_its_causal_mask_is_not_made_causal(build, ids):
+    model = build("gemma", use_bidirectional_attention=True)
+    with pytest.raises(kitchen.NoKernelError, match="its attention is not causal"):
+        kitchen.patch(model, deterministic=True)
+    expected = copy.deepcopy(model).double()(ids).logits
+    kitchen.patch(model)
+    assert error(model(ids).logits, expected) < 1e-5
+
+
+def test_only_a_hook_that_may_read_the_weights_gets_stock_attention(build, ids):
+    model = build("gemma2", attn_implementation="eager")
+    kitchen.patch(model)
+
+    def attention_calls(**options):
+        with kitchen.trace() as calls:
+            model(ids, **options)
+        return sum(call.op == "attention" for call in calls)
+
+    assert attention_calls(output_hidden_states=True) == 2
+    weights = model(ids, output_attentions=True).attentions
+    assert [layer.shape for layer in weights] == [(2, 4, 7, 7)] * 2
+    assert attention_calls() == 2
+    model.model.layers[0].self_attn.register_forward_hook(lambda *arguments: None)
+    assert attention_calls() == 1

@@ -59,7 +59,11 @@ def rehearse(
             what = f"what Kitchen cannot serve: {str(error).partition(': ')[2] or error}"
             watch.findings[watch.blame(culprit, what)] = None
         elif takes_ids and not watch.findings:
-            return [watch.blame(culprit, f"code that fails in this mode, with {summary(error)}")]
+            what = f"code that fails in this mode, with {summary(error)}"
+            # Hooks collect what that loss reads, and the copy has none.
+            if getattr(getattr(model, "config", None), "output_router_logits", False):
+                what = "a loss that sums over the batch: set `output_router_logits` to False"
+            return [watch.blame(culprit, what)]
         # Otherwise our guess at its input was wrong, and its first real call will tell.
     return list(watch.findings)
 

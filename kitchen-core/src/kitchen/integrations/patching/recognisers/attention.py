@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn import functional
 
 from kitchen.dispatch.modes import state
@@ -172,6 +173,9 @@ def _obstacle(
     if query.dtype not in KERNEL_DTYPES or query.ndim != 4:
         return f"its queries are {query.dtype} with {query.ndim} axes"
     if type(mask) is Visibility:
+        if not eager and is_deterministic() and not _causal(module, options):
+            # SDPA gets no mask where nothing is padded, and then follows the module.
+            return "its attention is not causal, but its model's mask is"
         if not mask.is_whole:
             return (
                 "its cache drops keys which the model's mask shows. Pass a `DynamicCache()` that"
@@ -188,11 +192,21 @@ def _obstacle(
             " a 2-D `attention_mask`, or `position_ids` that start again for packed sequences"
         )
     if eager:
-        # transformers collects the weights through a hook. So does a user who looks at them.
         wanted = options.get("output_attentions") or module.config.output_attentions
-        if wanted or (module._forward_hooks and not is_deterministic()):
+        if wanted or (module._forward_hooks and not is_deterministic() and _is_watched(module)):
             return "`output_attentions` needs the score matrix"
     return None
+
+
+def _is_watched(module: nn.Module) -> bool:
+    """May a hook read the weights? transformers leaves its own in place, idle until asked."""
+    if is_compiling():
+        return True
+    for hook in module._forward_hooks.values():
+        collector = getattr(hook, "__globals__", {}).get("_active_collector")
+        if collector is None or any("attentions" in key for key in collector.get() or ()):
+            return True
+    return False
 
 
 def _packed(
