@@ -375,7 +375,7 @@ def test_the_command_checks_ahead_of_time_and_again(vendor, served, capsys, x):
         (["remote"], 2, "remote does not serve cpu"),
         (["nobody"], 2, "no backend is named"),
         (["torch/silu"], 2, "only --op and --device"),
-        (["--device", "xla"], 2, "cannot be used"),
+        (["--device", "xla"], 2, "must be a device that is here"),
     ],
 )
 def test_the_command_with_nothing_to_check(add_backend, capsys, words, code, message):

@@ -339,7 +339,7 @@ def test_other_families_with_the_built_in_prompts(family, dtype, options):
         ({"threads": 2, "cells": "batch"}, "needs the cell threads"),
         ({"tolerance": math.nan}, "finite"),
         ({"dtype": torch.int8}, "but is torch.int8"),
-        ({"device": "toaster"}, "cannot be used here"),
+        ({"device": "toaster"}, "must be a device that is here"),
         ({"deterministic": "yes"}, "'invariant' or 'portable'"),
         ({"stock": True, "backends": "cpu"}, "not `stock`"),
         ({"prompts": ["Hello"]}, r"`prompts\[0\]`: the model has no tokenizer"),

@@ -36,8 +36,9 @@ def present_device(value: Any, named: str = "`device` is") -> torch.device:
     try:
         found = torch.empty(1, device=value).device
     except Exception as error:  # Each build of PyTorch has its own error for a device it lacks.
+        cause = first_line(error).partition(". ")[0]  # Pages of advice may follow.
         raise InputError(
-            f"{named} {shown(str(value))}, but must be a device that is here: {first_line(error)}"
+            f"{named} {shown(str(value))}, but must be a device that is here: {cause}"
         ) from error
     if found.type == "meta":
         raise InputError(f"{named} 'meta', but must be a device that is here, and computes")
