@@ -60,7 +60,7 @@ def _prompt(record: Record, key: str | None) -> Any:
     if isinstance(value, Mapping):
         name, value = record.field(_KEYS if key is None else [key])
         if not name:
-            wanted = f"one of {', '.join(_KEYS)}, or name yours as `prompt_key`"
+            wanted = f"one of {', '.join(_KEYS)}, or name yours with --prompt-key or `prompt_key`"
             raise record.mistake(
                 f"it has the keys {shown(list(record.value))}, but needs a value for"
                 f" {wanted if key is None else repr(key)}"
