@@ -116,10 +116,7 @@ class Op:
         return function
 
     def forget_choices(self) -> None:
-        """Choose anew for every call. A backend calls this when a predicate's answer changes.
-
-        :meta private:
-        """
+        """Choose anew for every call. A backend calls this when a predicate's answer changes."""
         self.plans.clear()
 
     def __repr__(self) -> str:
